@@ -1,0 +1,6 @@
+"""`python -m vargen`."""
+
+from vargen.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""The `vargen` command. Commands import torch only once they run."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import vargen
+from vargen.cli.console import say
+from vargen.errors import VargenError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in ():
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"vargen {vargen.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Draw pictures with autoregressive models, fast, and measure what the speed costs."""
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    say(f"Warning: {message}", "yellow")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. A user's mistake exits with 2 and no traceback."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(arguments, prog_name="vargen")
+    except VargenError as error:
+        say(f"Error: {error}", "red")
+        sys.exit(2)
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        say(
+            f"Error: {error.strerror or error}{place}. Check the path, its permissions and the "
+            "free space. Finished work is kept.",
+            "red",
+        )
+        sys.exit(2)

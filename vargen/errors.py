@@ -1,0 +1,32 @@
+"""The errors and warnings that are meant for users, and help in wording them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class VargenError(ValueError):
+    """A mistake that the user can mend. The message names the cause and the fix."""
+
+
+class VargenWarning(UserWarning):
+    """Something that the user should know, though the work goes on."""
+
+
+def nearest(word: str, choices: Iterable[str], count: int = 1, cutoff: float = 0.0) -> list[str]:
+    """The choices that are spelled most like `word`, best first."""
+    return difflib.get_close_matches(word[:100].lower(), list(choices), n=count, cutoff=cutoff)
+
+
+def quoted(text: object, limit: int = 60) -> str:
+    """A user's value, cut and escaped so that it is safe to show in a message."""
+    shown = str(text)
+    return repr(shown if len(shown) <= limit else shown[:limit] + "...")
+
+
+def unknown(kind: str, word: object, choices: Iterable[str]) -> VargenError:
+    """The error for a name that is not among `choices`; it suggests the nearest one."""
+    names = list(choices)
+    hint = "".join(f" Did you mean {name!r}?" for name in nearest(str(word), names))
+    return VargenError(f"Unknown {kind} {quoted(word)}.{hint} Choose from: {', '.join(names)}.")

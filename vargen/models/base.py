@@ -1,0 +1,144 @@
+"""What a model family gives the engine: weights, conditioning, positions and defaults."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vargen.errors import VargenError
+from vargen.models.core import CoreConfig
+from vargen.models.layout import Layout
+from vargen.sampling import Sampling
+from vargen.tokenizers.base import ImageTokenizer
+
+# Text, a class name or id, or a text encoder's output without its padding, [tokens, features].
+Prompt = str | int | Tensor
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """What one guidance branch reads before the image. Its last slot predicts position 0.
+
+    Attributes:
+        embeddings: float32 [tokens, width].
+        rotations: Each slot's row in the model's rotation table, int64 [tokens].
+        image_rotation: The row of the image's position 0; position p has this plus p.
+        vector: Added to every image token's embedding, float32 [width].
+    """
+
+    embeddings: Tensor
+    rotations: Tensor
+    image_rotation: int
+    vector: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    """A prompt that has been checked, and whose costly encoding waits until it is needed.
+
+    Attributes:
+        length: Tokens in the longer of the two prefixes.
+        encode: Returns the conditional and the unconditional prefix. The result must depend on
+            this prompt alone, never on others in the same call.
+    """
+
+    length: int
+    encode: Callable[[], tuple[Prefix, Prefix]]
+
+
+class Embedder(nn.Module):
+    """Turns fed tokens into the core's inputs. A family with other inputs overrides `forward`."""
+
+    codes: Tensor
+    learned_positions: Tensor | None
+    end_of_line: Tensor | None
+
+    def __init__(
+        self,
+        layout: Layout,
+        codes: Tensor,
+        learned_positions: Tensor | None = None,
+        end_of_line: Tensor | None = None,
+    ) -> None:
+        """Tables, in any float dtype: [codes, width], [positions, width] and [width]."""
+        super().__init__()
+        self.layout = layout
+        self.register_buffer("codes", codes)
+        self.register_buffer("learned_positions", learned_positions)
+        self.register_buffer("end_of_line", end_of_line)
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Both int64 [images, inputs] -> float32 [images, inputs, width]."""
+        x = F.embedding(tokens, self.codes).float()
+        if self.end_of_line is not None:
+            x = torch.where(self.layout.is_forced(positions)[..., None], self.end_of_line, x)
+        if self.learned_positions is not None:
+            x = x + F.embedding(positions, self.learned_positions)
+        return x
+
+
+class Model(ABC):
+    """One checkpoint of one family. It holds no core weights: a back end reads those once.
+
+    Attributes:
+        name: What messages call it.
+        defaults: The sampling settings that its authors recommend.
+        examples: Prompts or class names that it draws well.
+        grid: Rows and columns of cells at its default size.
+        scale: Pixels along the side of a cell.
+        truncates_pixels: Whether its authors truncate to bytes; otherwise they round.
+    """
+
+    name: str
+    core: CoreConfig
+    defaults: Sampling
+    examples: Sequence[str]
+    grid: tuple[int, int]
+    scale: int
+    truncates_pixels: bool = False
+
+    @abstractmethod
+    def core_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each weight of `core.shapes()`, on the CPU, read one at a time to spare memory."""
+
+    @abstractmethod
+    def embedder(self, layout: Layout) -> Embedder:
+        """A new embedder for image tokens, on the CPU."""
+
+    @abstractmethod
+    def rotations(self, layout: Layout, prefix_length: int) -> Tensor:
+        """The table that `Prefix` indexes, for prefixes up to that long; see `rotary`."""
+
+    @abstractmethod
+    def condition(self, prompt: Prompt, negative: str | None, layout: Layout) -> Conditioning:
+        """Check a prompt, cheaply. Raises `VargenError` if this model cannot take it."""
+
+    @abstractmethod
+    def load_tokenizer(self) -> ImageTokenizer:
+        """Read the image tokenizer, in float32 on the CPU."""
+
+    @cached_property
+    def tokenizer(self) -> ImageTokenizer:
+        """The image tokenizer, read on first use. Assign to it to use another."""
+        return self.load_tokenizer().eval().requires_grad_(False)
+
+    def layout(self, height: int | None = None, width: int | None = None) -> Layout:
+        """The layout of a picture of that size in pixels. Refuses a size that it cannot draw."""
+        own_height, own_width = (side * self.scale for side in self.grid)
+        if height not in (None, own_height) or width not in (None, own_width):
+            raise VargenError(
+                f"{self.name} draws only {own_width}x{own_height} pictures, but width={width} and "
+                f"height={height} were requested. Omit them, or run `vargen models` to find a "
+                "model of that size."
+            )
+        return Layout(*self.grid)
+
+    def describe(self, prompt: str | int) -> str:
+        """A prompt in words, for file names and CLIP: a class id becomes the class's name."""
+        return str(prompt)

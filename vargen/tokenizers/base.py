@@ -1,0 +1,29 @@
+"""What the rest of vargen needs from an image tokenizer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+
+class ImageTokenizer(nn.Module, ABC):
+    """Turns grids of codes into pixels and back.
+
+    Attributes:
+        scale: Pixels along the side of one cell.
+    """
+
+    scale: int
+
+    @abstractmethod
+    def decode(self, codes: Tensor) -> Tensor:
+        """int64 [images, rows, columns] -> float [images, 3, H, W], nominally in [-1, 1]."""
+
+    @abstractmethod
+    def encode(self, pixels: Tensor) -> Tensor:
+        """float [images, 3, H, W] in [-1, 1] -> int64 [images, rows, columns]."""
+
+    @abstractmethod
+    def code_vectors(self) -> Tensor:
+        """The codebook as the decoder reads it, float [codes, size]. Near codes look alike."""

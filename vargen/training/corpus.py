@@ -1,0 +1,142 @@
+"""Pictures and captions as tensors, and the random batches drawn from them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from vargen.models.words import split_words
+from vargen.tokenizers.patches import nearest_codes, to_patches
+from vargen.training.recipe import PATCH, Recipe
+
+MOST_WORDS = 8192
+MOST_CAPTION_WORDS = 64
+KMEANS_PATCHES = 200_000
+KMEANS_ROUNDS = 20
+TARGET_CODES = 8
+
+
+def views(image: Image.Image, recipe: Recipe) -> list[Tensor]:
+    """A picture's centre square at each zoom, perhaps mirrored; each uint8 [3, size, size]."""
+    found = []
+    for zoom in recipe.zooms:
+        side = 2 * round(recipe.size * zoom / 2)
+        square = ImageOps.fit(image, (side, side), Image.Resampling.LANCZOS)
+        framed = ImageOps.expand(square, (recipe.size - side) // 2, "white")
+        found.append(torch.from_numpy(np.array(framed)).permute(2, 0, 1))
+    return found + [view.flip(-1) for view in found if recipe.mirror]
+
+
+def signed(pixels: Tensor) -> Tensor:
+    """Bytes -> floats in [-1, 1]."""
+    return pixels / 127.5 - 1
+
+
+def fit_codebook(pixels: Tensor, codes: int, generator: torch.Generator) -> Tensor:
+    """K-means over the patches of uint8 [images, 3, H, W]; returns [codes, patch size]."""
+    patches = to_patches(pixels, PATCH).flatten(0, 2)
+    patches = signed(patches[torch.randperm(len(patches), generator=generator)[:KMEANS_PATCHES]])
+    # k-means++ seeding, or the plain background would take half of the codes.
+    centres = [patches[0]]
+    gaps = torch.full((len(patches),), torch.inf)
+    for _ in range(codes - 1):
+        gaps = torch.minimum(gaps, torch.cdist(patches, centres[-1][None]).squeeze(1))
+        centres.append(patches[int(torch.multinomial(gaps + 1e-9, 1, generator=generator))])
+    codebook = torch.stack(centres)
+    for _ in range(KMEANS_ROUNDS):
+        owner = nearest_codes(patches, codebook, 1)[1].squeeze(1)
+        counts = torch.bincount(owner, minlength=codes).unsqueeze(1)
+        sums = torch.zeros_like(codebook).index_add_(0, owner, patches)
+        codebook = torch.where(counts > 0, sums / counts.clamp(min=1), codebook)
+    return codebook
+
+
+def list_words(captions: list[str]) -> list[str]:
+    """The vocabulary: the commonest words, sorted."""
+    counts = Counter(word for caption in captions for word in split_words(caption))
+    return sorted(word for word, _ in counts.most_common(MOST_WORDS))
+
+
+@dataclass
+class Batch:
+    """One step's pictures.
+
+    Attributes:
+        pictures: Indices into the corpus, [batch].
+        words: Word ids padded with -1, [batch, words]. All -1 is the unconditional prompt.
+        inputs: Codes to feed, [batch, cells].
+        targets: Each cell's nearest codes, [batch, cells, near].
+        weights: Their probabilities, [batch, cells, near].
+    """
+
+    pictures: Tensor
+    words: Tensor
+    inputs: Tensor
+    targets: Tensor
+    weights: Tensor
+
+
+class Corpus:
+    """The tokenized training set. A batch depends on the step alone, so a run can resume."""
+
+    def __init__(
+        self, pixels: Tensor, captions: list[str], codebook: Tensor, recipe: Recipe
+    ) -> None:
+        """Tokenize uint8 `pixels` [pictures, 3, size, size], which have a caption each."""
+        self.recipe = recipe
+        self.pixels = pixels
+        self.vocabulary = list_words(captions)
+        ids = {word: index for index, word in enumerate(self.vocabulary)}
+        rows = [[ids[word] for word in split_words(text) if word in ids] for text in captions]
+        self.words = torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(row[:MOST_CAPTION_WORDS] or [-1]) for row in rows], True, -1
+        )
+        found = [
+            nearest_codes(to_patches(signed(block), PATCH).flatten(1, 2), codebook, TARGET_CODES)
+            for block in pixels.split(256)
+        ]
+        distances = torch.cat([distance for distance, _ in found])
+        self.targets = torch.cat([codes.short() for _, codes in found])
+        # A patch that no code fits well is shared by several; a flat one keeps its own.
+        self.weights = (-distances / (recipe.softness * (distances[..., :1] + 0.02))).softmax(-1)
+
+    def batch(self, step: int, corruption: float) -> Batch:
+        """The batch of one step, with up to `corruption` of each picture's inputs replaced."""
+        recipe, count = self.recipe, len(self.pixels)
+        size, cells = recipe.batch_size, self.targets.shape[1]
+        pictures = self._pictures(step * size, size)
+        generator = torch.Generator().manual_seed(self._seed(0, step))
+
+        def uniform(*shape: int) -> Tensor:
+            return torch.rand(shape, generator=generator)
+
+        others = torch.randint(count, (size,), generator=generator)
+        replaced = uniform(size, cells) < corruption * uniform(size, 1).square()
+        targets, weights = self.targets[pictures].long(), self.weights[pictures]
+        picks = torch.multinomial(weights.flatten(0, 1), 1, generator=generator)
+        own = targets.gather(-1, picks.view(size, cells, 1)).squeeze(-1)
+        inputs = torch.where(replaced, self.targets[others, :, 0].long(), own)
+
+        # Dropping words teaches "apple" from "red apple"; the luckiest word always stays.
+        words = self.words[pictures]
+        luck = uniform(*words.shape) * (words >= 0)
+        kept = (luck >= recipe.word_dropout) | (luck == luck.amax(1, keepdim=True))
+        kept &= uniform(size, 1) >= recipe.prompt_dropout
+        return Batch(pictures, torch.where(kept, words, -1), inputs, targets, weights)
+
+    def _pictures(self, start: int, size: int) -> Tensor:
+        """A stretch of the endless sequence of shuffled epochs."""
+        count = len(self.pixels)
+        epochs = [
+            torch.randperm(count, generator=torch.Generator().manual_seed(self._seed(1, epoch)))
+            for epoch in range(start // count, (start + size - 1) // count + 1)
+        ]
+        return torch.cat(epochs)[start % count :][:size]
+
+    def _seed(self, stream: int, index: int) -> int:
+        return int(np.random.SeedSequence([self.recipe.seed, stream, index]).generate_state(1)[0])

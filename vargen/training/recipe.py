@@ -1,0 +1,74 @@
+"""Everything that decides what a training run produces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from vargen.errors import VargenError
+
+HEAD_SIZE = 48
+PATCH = 4
+LIMITS = {
+    "size": (16, 256),
+    "codes": (16, 16_384),
+    "width": (HEAD_SIZE, 64 * HEAD_SIZE),
+    "layers": (1, 64),
+    "steps": (1, 10**8),
+    "decoder_steps": (0, 10**8),
+    "batch_size": (1, 4096),
+    "seed": (0, 2**31 - 1),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are those of the bundled model.
+
+    Attributes:
+        size: Side of the pictures in pixels.
+        codes: Size of the codebook.
+        steps: Optimiser steps for the transformer.
+        decoder_steps: Optimiser steps for the tokenizer's decoder.
+        mirror: Whether to train on mirror images too.
+        zooms: Each picture is also shrunk by these factors and centred on white.
+        corruption: Largest share of a picture's inputs replaced by another picture's. Without
+            this, one wrong token while drawing wrecks all that follows.
+        softness: How far a cell's target spreads over the codes near its patch.
+    """
+
+    size: int = 64
+    codes: int = 1024
+    width: int = 192
+    layers: int = 5
+    steps: int = 4000
+    decoder_steps: int = 2500
+    batch_size: int = 16
+    mirror: bool = False
+    seed: int = 0
+    zooms: tuple[float, ...] = (1.0, 0.85)
+    decoder_width: int = 96
+    decoder_blocks: int = 4
+    corruption: float = 0.6
+    softness: float = 0.25
+    prompt_dropout: float = 0.1
+    word_dropout: float = 0.1
+    muon_rate: float = 0.015
+    adam_rate: float = 0.004
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in LIMITS.items():
+            if not low <= getattr(self, name) <= high:
+                raise VargenError(
+                    f"{name} must be from {low} to {high}, not {getattr(self, name)}."
+                )
+        for name, unit in (("size", PATCH), ("width", HEAD_SIZE)):
+            value = getattr(self, name)
+            if value % unit:
+                raise VargenError(
+                    f"{name} must be a multiple of {unit}, not {value}. Try {value // unit * unit}."
+                )
+
+    @property
+    def grid(self) -> int:
+        """Cells along a side."""
+        return self.size // PATCH

@@ -1,0 +1,93 @@
+"""The two things that are trained, each as a network, its optimisers and its loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vargen.tokenizers.patches import PatchTokenizer
+from vargen.training.corpus import Corpus, signed
+from vargen.training.muon import Muon
+from vargen.training.network import Generator
+
+WARM_UP_STEPS = 30
+DECAY_SHARE = 0.6
+# The decoder meets a few wrong codes too, and learns to paint over them.
+DECODER_CORRUPTION = 0.06
+
+
+@dataclass
+class Stage:
+    """One network's training, which can stop after any step and go on later."""
+
+    name: str
+    network: nn.Module
+    optimisers: list[torch.optim.Optimizer]
+    loss: Callable[[int], Tensor]
+    steps: int
+    done: int = 0
+
+    def advance(self) -> float:
+        """Take one step and return its loss."""
+        warming = (self.done + 1) / WARM_UP_STEPS
+        cooling = (1 - self.done / self.steps) / DECAY_SHARE
+        loss = self.loss(self.done)
+        self.network.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = optimiser.defaults["lr"] * min(warming, 1.0, cooling)
+            optimiser.step()
+        self.done += 1
+        return loss.item()
+
+    def state(self) -> dict[str, Any]:
+        """What `restore` needs."""
+        optimisers = [optimiser.state_dict() for optimiser in self.optimisers]
+        return {"done": self.done, "network": self.network.state_dict(), "optimisers": optimisers}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go on from a saved state."""
+        self.done = state["done"]
+        self.network.load_state_dict(state["network"])
+        for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
+
+
+def generator_stage(network: Generator, corpus: Corpus, compiled: bool) -> Stage:
+    """Train the transformer: Muon for the layers' matrices, AdamW for the rest."""
+    recipe, device = corpus.recipe, network.codes.device
+    matrices = [weight for weight in network.core.layers.parameters() if weight.ndim == 2]
+    rest = [weight for weight in network.parameters() if all(weight is not m for m in matrices)]
+    forward = torch.compile(network) if compiled else network
+
+    def loss(step: int) -> Tensor:
+        batch = corpus.batch(step, recipe.corruption)
+        tensors = (batch.words, batch.inputs, batch.targets, batch.weights)
+        return forward(*(tensor.to(device) for tensor in tensors))
+
+    adam = torch.optim.AdamW(rest, recipe.adam_rate, betas=(0.9, 0.99), weight_decay=0.0)
+    return Stage(
+        "transformer", network, [Muon(matrices, recipe.muon_rate), adam], loss, recipe.steps
+    )
+
+
+def decoder_stage(tokenizer: PatchTokenizer, corpus: Corpus) -> Stage:
+    """Train the tokenizer's decoder to give back the pictures from their codes."""
+    recipe, device = corpus.recipe, tokenizer.codebook.device
+
+    def loss(step: int) -> Tensor:
+        batch = corpus.batch(step, DECODER_CORRUPTION)
+        decoded = tokenizer.decode(batch.inputs.view(-1, recipe.grid, recipe.grid).to(device))
+        return F.smooth_l1_loss(
+            decoded, signed(corpus.pixels[batch.pictures].to(device)), beta=0.05
+        )
+
+    adam = torch.optim.AdamW(tokenizer.parameters(), 0.002, betas=(0.9, 0.99))
+    return Stage("decoder", tokenizer, [adam], loss, recipe.decoder_steps)
