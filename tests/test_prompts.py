@@ -49,7 +49,7 @@ def test_a_table_gives_its_prompts_however_it_was_saved(
     writer = csv.writer(text, delimiter=delimiter, lineterminator=end, quoting=quoting)
     if title:
         writer.writerows([["My pictures, second try"], []])
-    writer.writerow(["id", "kind"][:before] + [column] + ["note", "seed"][:after])
+    writer.writerow([*["id", "kind"][:before], column, *["note", "seed"][:after]])
     for prompt in prompts:
         writer.writerow(["1"] * before + [prompt] + ["x"] * after)
         if blanks:
@@ -105,6 +105,8 @@ def test_any_bytes_give_prompts_or_a_message(tmp_path, data, start, name):
         ("p.txt", "id\tprompt\r\n1\t猫\r\n".encode("utf-16"), ["猫"]),
         ("p.txt", "café\n".encode() + "thé\n".encode("cp1252"), ["café", "thé"]),
         ("p.txt", unicodedata.normalize("NFD", "café"), ["café"]),
+        ("p.txt", "\x1b[32mred\xa0apple\x1b[0m\x00\n", ["red apple"]),
+        ("p.jsonl", '```json\n// mine\n{"prompt": "cat\\u0000"}\n```\n', ["cat"]),
         ("p.json", '{"prompts": ["cat", 207]}', ["cat", "207"]),
     ],
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,7 +18,7 @@ from vargen.prompts.records import (
     json_values,
     table_records,
 )
-from vargen.prompts.text import decode_text, read_text, source_name
+from vargen.prompts.text import decode_text, read_text, source_name, tidy_prompt
 
 __all__ = ["decode_text", "read_columns", "read_prompts"]
 
@@ -46,14 +45,14 @@ def read_prompts(source: str | Path, column: str | None = None) -> list[str]:
     else:
         records = (("", {"prompt": line.strip()}) for line in text.split("\n") if line.strip())
     try:
-        rows = _filled(records)
+        rows = _filled((place, {"prompt": tidy_prompt(row["prompt"])}) for place, row in records)
     except MissingColumnError as error:
         raise VargenError(
             f"{error} Pick one with --column NAME. A plain list belongs in a .txt file."
         ) from error
     if not rows:
         raise VargenError(f"{name} holds no prompts. Write one prompt a line.")
-    return [unicodedata.normalize("NFC", row["prompt"]) for row in rows]
+    return [row["prompt"] for row in rows]
 
 
 def read_columns(path: Path, wanted: Wanted) -> list[dict[str, str]]:

@@ -16,7 +16,7 @@ Record = tuple[str, dict[str, str]]  # where it stands in the file, and its want
 
 DELIMITERS = "\t,;|"
 MOST_TITLE_ROWS = 30
-_SPACE = re.compile(r"[\s,]*")
+_SPACE = re.compile(r"(?:[\s,]|(?:#|//|```).*)*+")  # with comments and Markdown's fences
 
 
 class MissingColumnError(VargenError):
@@ -63,7 +63,7 @@ def _locate(columns: Sequence[str], wanted: Wanted, place: object) -> dict[str, 
 def _rows(
     lines: Sequence[str], start: int, delimiter: str
 ) -> Iterator[tuple[int, list[str], bool]]:
-    """Each row that is not blank: its line's index, its cells, and whether its quotes were CSV's."""
+    """Each row that is not blank: its line's index, its cells, and whether it is valid CSV."""
     while start < len(lines):
         rest = (lines[index].rstrip(" ") + "\n" for index in range(start, len(lines)))
         reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=True)

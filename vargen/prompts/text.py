@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 import sys
+import unicodedata
 from pathlib import Path
 
 from vargen.errors import VargenError
@@ -18,6 +19,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# What tools leave behind: the marks of joined files, colour codes, padding, DOS's end of file.
+_RESIDUE = re.compile(r"\ufeff|\x1b\[[0-9;]*m|\x00|\x1a\Z")
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1f]")
 # Western words never look like this; Cyrillic, Greek or Chinese read as Windows-1252 do.
 _OTHER_CODE_PAGE = re.compile(r"[^\x00-\x7f\xa0‘’“”«»–—…]{4}")
@@ -58,8 +61,7 @@ def decode_text(data: bytes, name: object) -> str:
         # By line, because files that were joined or edited on two systems mix encodings.
         lines = enumerate(data.splitlines(keepends=True), start=1)
         text = "".join(_decode_line(line, number, name) for number, line in lines)
-    # Joined files keep inner marks; DOS tools and fixed-width exports pad the end.
-    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).rstrip("\x00\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", _RESIDUE.sub("", text))
     if control := _CONTROLS.search(text):
         number = text.count("\n", 0, control.start()) + 1
         raise VargenError(
@@ -67,6 +69,11 @@ def decode_text(data: bytes, name: object) -> str:
             f"{control[0]!r}. Remove it, or save the file as UTF-8 text or CSV."
         )
     return text
+
+
+def tidy_prompt(prompt: str) -> str:
+    """One spelling for prompts that look alike, so that a model reads them alike."""
+    return unicodedata.normalize("NFC", _RESIDUE.sub("", prompt).replace("\xa0", " ")).strip()
 
 
 def _wide_encoding(data: bytes) -> str | None:
