@@ -10,10 +10,11 @@ import typer
 
 import vargen
 from vargen.cli.console import say
+from vargen.cli.score import score
 from vargen.errors import VargenError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in ():
+for command in (score,):
     app.command()(command)
 
 

@@ -1,0 +1,125 @@
+"""`vargen score`: the metrics of a set of pictures."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vargen.cli.console import print_json, print_table, progress_bars, say
+from vargen.errors import VargenError, VargenWarning
+from vargen.prompts import read_prompts
+
+
+def _option(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Scoring")
+
+
+FEATURES_HELP = (
+    "The extractor: inception (FID), inception-legacy-tensorflow, inception-legacy-pytorch, "
+    "dinov2-small or dinov2-large."
+)
+Reference = Annotated[
+    Path | None, _option("Real pictures (a folder, zip or .npz), or saved statistics.")
+]
+FeaturesWeights = Annotated[Path | None, _option("A local copy of the extractor's weights.")]
+Crop = Annotated[
+    int | None, _option("First crop both sets square, and resize them to this many pixels.")
+]
+ClipModel = Annotated[str, _option("The open_clip architecture for CLIP score.")]
+ClipWeights = Annotated[str, _option("An open_clip tag, or a local file.")]
+ClipPrefix = Annotated[str, _option("The words before each prompt.")]
+# LlamaGen's protocol; repeated from `vargen.metrics.clip`, which loads torch.
+CLIP_MODEL, CLIP_WEIGHTS, CLIP_PREFIX = "ViT-B-32-quickgelu", "openai", "A photo depicts "
+
+
+@contextmanager
+def reporting() -> Iterator[Callable[[str, int, int], None]]:
+    """A callback that shows a bar for the task under way."""
+    with progress_bars() as bars:
+        task, current = bars.add_task("", visible=False), None
+
+        def report(what: str, done: int, total: int) -> None:
+            nonlocal current
+            if what != current:
+                current = what
+                bars.reset(task, description=what, total=total, completed=done, visible=True)
+            bars.update(task, completed=done, total=total)
+
+        yield report
+
+
+def score(
+    images: Annotated[Path, typer.Argument(help="A folder, zip or .npz, or saved statistics.")],
+    reference: Reference = None,
+    features: Annotated[str, _option(FEATURES_HELP)] = "inception",
+    features_weights: FeaturesWeights = None,
+    crop: Crop = None,
+    prompts: Annotated[
+        str | None, _option("A prompt file, or - for standard input. Adds CLIP score.")
+    ] = None,
+    column: Annotated[str | None, _option("The column that holds the prompts.")] = None,
+    clip: Annotated[
+        bool, _option("Add CLIP score, with the prompts that the pictures record.", "--clip")
+    ] = False,
+    clip_model: ClipModel = CLIP_MODEL,
+    clip_weights: ClipWeights = CLIP_WEIGHTS,
+    clip_prefix: ClipPrefix = CLIP_PREFIX,
+    save_stats: Annotated[
+        Path | None, _option("Save the statistics of IMAGES as an .npz, to use as a reference.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
+) -> None:
+    """Measure pictures against a reference: Fréchet distance, KID, precision, recall, CLIP."""
+    wants_features = reference is not None or save_stats is not None
+    wants_clip = clip or prompts is not None
+    if not wants_features and not wants_clip:
+        raise VargenError(
+            "Nothing to measure. Pass --reference, --prompts, --clip or --save-stats."
+        )
+    if save_stats is not None and save_stats.exists():
+        raise VargenError(f"{save_stats} exists. Choose another name for --save-stats.")
+    listed = None if prompts is None else read_prompts(prompts, column)
+
+    from vargen import metrics
+
+    # Every mistake that is cheap to find comes before the networks load and run.
+    for path in filter(None, (images, reference)):
+        metrics.check_source(path)
+    if wants_clip:
+        pictures = metrics.open_images(images)
+        paired = metrics.pair_prompts(pictures, listed)
+        judge = metrics.Clip(clip_model, clip_weights, clip_prefix, device)
+    scores: dict[str, metrics.Estimate] = {}
+    about: dict[str, object] = {}
+    with reporting() as progress:
+        if wants_features:
+            extractor = metrics.load_extractor(features, features_weights, device)
+            scorer = metrics.Scorer(extractor, crop, progress)
+            real = None if reference is None else scorer.read(reference)
+            sample = scorer.read(images)
+            if save_stats is not None:
+                metrics.save_statistics(sample, scorer.protocol, save_stats)
+                say(f"Saved the statistics to {save_stats}.")
+            scores, about = scorer.compare(sample, real), scorer.provenance(sample.count, real)
+            if real and (warning := metrics.small_sample_warning(sample.count, real.count)):
+                warnings.warn(warning, VargenWarning, stacklevel=1)
+        if wants_clip:
+            scores["clip_score"] = metrics.Estimate.mean_of(
+                judge.cosines(pictures, paired, progress)
+            )
+            about = {"samples": pictures.count} | about | judge.provenance
+
+    if as_json:
+        print_json(metrics.flatten(scores) | about)
+        return
+    titles = metrics.titles(str(about.get("distance")))
+    rows = [(titles[key], metrics.with_error(s.value, s.error)) for key, s in scores.items()]
+    about.pop("distance", None)
+    rows += [(key.replace("_", " "), str(fact)) for key, fact in about.items() if fact is not None]
+    print_table(("Measure", "Value"), rows)

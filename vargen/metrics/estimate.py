@@ -1,0 +1,61 @@
+"""A number with its sampling error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A statistic of a sample, and how much each image pulls on it.
+
+    The error comes from the delta method, not from a bootstrap: resampling repeats images, which
+    inflates the Fréchet distance and shrinks nearest-neighbour balls, and it costs far more.
+
+    Attributes:
+        influence: float [images]; to first order the statistic moves as the mean of these.
+            None if only the sample's summary is known.
+    """
+
+    value: float
+    influence: np.ndarray | None = None
+
+    @classmethod
+    def mean_of(cls, values: np.ndarray) -> Estimate:
+        """The mean of one value an image."""
+        values = np.asarray(values, np.float64)
+        return cls(float(values.mean()), values)
+
+    @property
+    def error(self) -> float | None:
+        """One standard error over fresh samples, with the reference held fixed."""
+        if self.influence is None or len(self.influence) < 2:
+            return None
+        return float(self.influence.std(ddof=1) / np.sqrt(len(self.influence)))
+
+    def minus(self, other: Estimate) -> Estimate:
+        """The difference from a sample with the same prompts and seeds. Shared noise cancels."""
+        if self.influence is None or other.influence is None:
+            return Estimate(self.value - other.value)
+        return Estimate(self.value - other.value, self.influence - other.influence)
+
+
+def flatten(scores: Mapping[str, Estimate]) -> dict[str, float | None]:
+    """Each value under its name, and its standard error under NAME_error."""
+    return {
+        key: number
+        for name, score in scores.items()
+        for key, number in ((name, score.value), (f"{name}_error", score.error))
+    }
+
+
+def with_error(value: float, error: float | None, sign: str = "") -> str:
+    """`12.3 ± 1.4`, to two digits of the error. A `sign` of "+" marks a difference."""
+    if not error or error < 1e-7:
+        return f"{round(value, 6) + 0:{sign if round(value, 6) else ''}.5g}"
+    digits = max(1 - math.floor(math.log10(error)), 0)
+    return f"{value:{sign}.{digits}f} ± {error:.{digits}f}"

@@ -1,0 +1,97 @@
+"""Streams pictures through an extractor, never the same picture twice."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vargen.errors import VargenError
+from vargen.metrics.cache import FeatureCache
+from vargen.metrics.extractors import Extractor
+from vargen.metrics.sources import ImageSet, Loader
+
+BATCH = 32
+BATCH_PIXELS = 2**25  # a batch of large photographs ends early
+MOST_CROP = 4096
+Progress = Callable[[str, int, int], None]  # what is under way, how much is done, and of how much
+
+
+def no_progress(_what: str, _done: int, _total: int) -> None:
+    """Report to nobody."""
+
+
+def crop_square(image: Image.Image, side: int) -> Image.Image:
+    """The centre square, resized by Lanczos, as the COCO protocol has it."""
+    short = min(image.size)
+    left, top = (image.width - short) // 2, (image.height - short) // 2
+    square = image.crop((left, top, left + short, top + short))
+    return square.resize((side, side), Image.Resampling.LANCZOS)
+
+
+def extract(
+    extractor: Extractor,
+    images: ImageSet,
+    crop: int | None = None,
+    progress: Progress = no_progress,
+) -> np.ndarray:
+    """The pictures' features, float32 [images, features]."""
+    cache = FeatureCache(extractor.weights, re.sub(r"[^\w-]", "_", extractor.name)[:60])
+    features = np.empty((images.count, extractor.width), np.float32)
+    done = 0
+    threads = min(torch.get_num_threads(), 8)
+    with ThreadPoolExecutor(threads) as pool:
+        for batch in _batches(images, crop, pool, threads):
+            known = cache.read([key for key, _ in batch])
+            fresh = _embed(extractor, {k: image for k, image in batch if k not in known}, pool)
+            cache.write(fresh)
+            known |= fresh
+            features[done : done + len(batch)] = [known[key] for key, _ in batch]
+            done += len(batch)
+            progress(f"{extractor.name} of {images.name}", done, images.count)
+    return features
+
+
+def _batches(
+    images: ImageSet, crop: int | None, pool: Executor, threads: int
+) -> Iterator[list[tuple[bytes, Image.Image]]]:
+    def read(load: Loader) -> tuple[bytes, Image.Image]:
+        image = crop_square(load(), crop) if crop else load()
+        return hashlib.sha256(str(image.size).encode() + image.tobytes()).digest(), image
+
+    loaders = images.loaders()
+    batch: list[tuple[bytes, Image.Image]] = []
+    while few := [load for _, load in zip(range(threads), loaders, strict=False)]:
+        batch += pool.map(read, few)
+        if len(batch) >= BATCH or sum(i.width * i.height for _, i in batch) > BATCH_PIXELS:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+@torch.no_grad()
+def _embed(
+    extractor: Extractor, pictures: Mapping[bytes, Image.Image], pool: Executor
+) -> dict[bytes, np.ndarray]:
+    # A network that resizes inside takes one size at a time.
+    by_size: dict[torch.Size, dict[bytes, torch.Tensor]] = defaultdict(dict)
+    for key, x in zip(pictures, pool.map(extractor.prepare, pictures.values()), strict=True):
+        by_size[x.shape][key] = x
+    vectors: dict[bytes, np.ndarray] = {}
+    for group in by_size.values():
+        batch = torch.stack(list(group.values())).to(extractor.device)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 moves FID
+            embedded = extractor.embed(batch).float().cpu().numpy()
+        if not np.isfinite(embedded).all():
+            raise VargenError(
+                f"{extractor.name} gave features that are not finite. Check its weights."
+            )
+        vectors.update(zip(group, embedded, strict=True))
+    return vectors

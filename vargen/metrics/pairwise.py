@@ -1,0 +1,89 @@
+"""Metrics over all pairs of feature vectors, a block of rows at a time to bound memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vargen.metrics.estimate import Estimate
+
+NEIGHBOURS = 3
+BLOCK_PAIRS = 2**24  # 64 MB in float32, however many vectors there are
+
+
+class Cloud:
+    """Feature vectors, with what a reference need compute only once for many samples."""
+
+    def __init__(self, features: np.ndarray, device: torch.device | str = "cpu") -> None:
+        """`features` is [images, features]."""
+        usable = device if torch.device(device).type == "cuda" else "cpu"  # MPS lacks float64
+        self.points = torch.as_tensor(features, dtype=torch.float32, device=usable)
+        self.norms = torch.linalg.vector_norm(self.points, dim=1).square()
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def _products(self, other: Cloud) -> Iterator[tuple[slice, Tensor]]:
+        step = max(BLOCK_PAIRS // len(other), 1)
+        for start in range(0, len(self), step):
+            rows = slice(start, start + step)
+            yield rows, self.points[rows] @ other.points.T
+
+    def distances(self, other: Cloud) -> Iterator[tuple[slice, Tensor]]:
+        """Blocks of our rows, with their squared distances [rows, other's images]."""
+        for rows, products in self._products(other):
+            yield rows, products.mul_(-2).add_(other.norms).add_(self.norms[rows, None])
+
+    @cached_property
+    def radii(self) -> Tensor:
+        """The squared distance to each vector's third nearest neighbour, [images]."""
+        radii = torch.empty_like(self.norms)
+        for rows, block in self.distances(self):
+            radii[rows] = block.topk(NEIGHBOURS + 1, largest=False).values[:, -1]
+        return radii + 1e-5 * self.norms  # so that rounding cannot put a duplicate outside
+
+    def kernel_means(self, other: Cloud, *, skip_own: bool = False) -> np.ndarray:
+        """Each vector's mean of (x·y/d + 1)³ over `other`, float64 [images]."""
+        sums = torch.empty_like(self.norms, dtype=torch.float64)
+        for rows, products in self._products(other):
+            kernel = products.double().div_(self.points.shape[1]).add_(1).pow_(3)
+            if skip_own:
+                kernel.diagonal(rows.start).zero_()
+            sums[rows] = kernel.sum(dim=1)
+        return sums.cpu().numpy() / (len(other) - skip_own)
+
+    @cached_property
+    def own_kernel_means(self) -> np.ndarray:
+        """`kernel_means` over the other vectors of this cloud."""
+        return self.kernel_means(self, skip_own=True)
+
+
+def kernel_distance(sample: Cloud, reference: Cloud) -> Estimate:
+    """KID (Bińkowski et al., 2018): the unbiased MMD² under a cubic kernel. It can be negative.
+
+    All pairs count. That is the value which the usual average over random subsets approaches.
+    """
+    within, across = sample.own_kernel_means, sample.kernel_means(reference)
+    value = within.mean() + reference.own_kernel_means.mean() - 2 * across.mean()
+    return Estimate(float(value), 2 * (within - across))
+
+
+def precision_recall(sample: Cloud, reference: Cloud) -> tuple[Estimate, Estimate]:
+    """The share of each set inside the other's neighbour balls (Kynkäänniemi et al., 2019)."""
+    precise = torch.empty_like(sample.norms, dtype=torch.bool)
+    covers = torch.zeros_like(reference.norms, dtype=torch.int64)
+    owner = torch.zeros_like(covers)
+    for rows, block in sample.distances(reference):
+        precise[rows] = (block <= reference.radii).any(dim=1)
+        inside = block <= sample.radii[rows, None]
+        covers += inside.count_nonzero(dim=0)
+        found, first = inside.max(dim=0)
+        owner = torch.where(found, first + rows.start, owner)
+    # Without an image, recall would lose the reference points that only its ball covers.
+    alone = torch.bincount(owner[covers == 1], minlength=len(sample)).cpu().numpy()
+    recall = Estimate(float((covers > 0).double().mean()), alone * len(sample) / len(reference))
+    return Estimate.mean_of(precise.cpu().numpy()), recall
