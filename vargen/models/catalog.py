@@ -96,8 +96,8 @@ _ENTRIES = (
     _llamagen("xl-384", "c2i_XL_384.pt", _XL, 774_699_520),
     _llamagen("xxl-384", "c2i_XXL_384.pt", _XXL, 1_410_972_672),
     _llamagen("3b-384", "c2i_3B_384.pt", _3B, 3_096_659_200),
-    _llamagen("xl-t2i-256", "t2i_XL_stage1_256.pt", _XL, 777_923_840),
-    _llamagen("xl-t2i-512", "t2i_XL_stage2_512.pt", _XL, 777_923_840),
+    _llamagen("xl-t2i-256", "t2i_XL_stage1_256.pt", _XL, 777_678_080),
+    _llamagen("xl-t2i-512", "t2i_XL_stage2_512.pt", _XL, 777_678_080),
     Entry(
         alias="janus-pro-1b",
         family="janus",

@@ -43,19 +43,18 @@ def load_model(
     model: Model
     if file is not None:
         from vargen.models.llamagen_files import open_llamagen
+        from vargen.tokenizers.vqgan import VQ16_SCALE
 
-        scale = None if replacement is None else replacement.scale
+        scale = VQ16_SCALE if replacement is None else replacement.scale
         model = open_llamagen(folder, file, name, size, heads, scale, text_encoder)
     else:
         for option, value in (("heads", heads), ("text_encoder", text_encoder)):
             if value is not None:
                 raise VargenError(f"{option} is for LlamaGen files only, not {name}. Omit it.")
+        if entry is not None:  # before the download
+            _check_size(size, entry.size, name)
         model = _open_folder(folder, name)
-        if size not in (None, own := model.grid[0] * model.scale):
-            raise VargenError(
-                f"size is for LlamaGen files only, and {name} draws {own} px by default. Omit it; "
-                "height and width choose among the sizes that a model can draw."
-            )
+        _check_size(size, model.grid[0] * model.scale, name)
     if replacement is not None:
         _check_codes(len(replacement.code_vectors()), str(tokenizer), model)
         model.tokenizer, model.scale = replacement, replacement.scale
@@ -130,15 +129,23 @@ def _open_folder(folder: Folder, name: str) -> Model:
         return MiniModel(folder.weights(), name)
 
     from vargen.models.emu3 import Emu3
-    from vargen.models.janus import Janus
-    from vargen.models.llama import Settings
+    from vargen.models.janus import open_janus
+    from vargen.models.settings import Settings
     from vargen.models.text import TextTokenizer
 
     config = folder.file("config.json")
     text = TextTokenizer(folder.file("tokenizer.json"))
     checkpoint = open_checkpoint(folder.weights())
-    family = Janus if _FAMILIES[model_type] == "janus" else Emu3
+    family = open_janus if _FAMILIES[model_type] == "janus" else Emu3
     return family(name, Settings(read_json(config), str(config)), checkpoint, text)
+
+
+def _check_size(size: int | None, own: int, name: str) -> None:
+    if size not in (None, own):
+        raise VargenError(
+            f"size is for LlamaGen files only, and {name} draws {own} px by default. Omit it; "
+            "height and width choose among the sizes that a model can draw."
+        )
 
 
 def _check_codes(codes: int, source: str, model: Model) -> None:

@@ -1,0 +1,102 @@
+"""`vargen models`: the aliases, and what one model takes."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vargen.cli.console import print_json, print_table, say
+from vargen.errors import VargenError, unknown
+from vargen.files import read_json
+from vargen.models import imagenet
+from vargen.models.catalog import CATALOG, MINI_FOLDER, MINI_TYPE, Entry, find_entry, format_bytes
+
+_LISTS = ("examples", "subjects", "classes")
+
+
+def models(
+    name: Annotated[
+        str | None, typer.Argument(help="An alias, or a folder made by `vargen train`.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+) -> None:
+    """List the models, or show one with the subjects or classes that it knows."""
+    records = [_record(entry) for entry in CATALOG.values()] if name is None else [_details(name)]
+    if as_json:
+        for record in records:
+            print_json(record)
+    elif name is None:
+        columns = ("alias", "prompts", "size", "parameters", "download_bytes", "licence")
+        rows = [[_shown(key, record[key]) for key in columns] for record in records]
+        print_table([_title(key) for key in columns], rows)
+        say("--model also takes a hub id, a folder or a file. `vargen models NAME` tells more.")
+    else:
+        _print_details(records[0])
+
+
+def _record(entry: Entry) -> dict[str, Any]:
+    return {
+        "alias": entry.alias,
+        "family": entry.family,
+        "source": entry.source,
+        "prompts": entry.prompts,
+        "size": entry.size,
+        "parameters": entry.parameters,
+        "download_bytes": entry.download_bytes,
+        "licence": entry.licence.name,
+        "licence_url": entry.licence.url,
+    }
+
+
+def _details(name: str) -> dict[str, Any]:
+    entry = find_entry(name)
+    if entry is None:
+        folder = os.path.expanduser(name)  # noqa: PTH111 (pathlib's raises on an unknown user)
+        if not (name and os.path.exists(folder)):  # noqa: PTH110 (pathlib's, on a long name)
+            raise unknown("model", name, CATALOG)
+        return {"family": "mini", "source": name, "prompts": "text"} | _subjects(Path(folder))
+    if entry.family == "mini":
+        return _record(entry) | _subjects(MINI_FOLDER)
+    if entry.prompts == "class":
+        return _record(entry) | {"classes": [", ".join(names) for names in imagenet.class_names()]}
+    return _record(entry)
+
+
+def _subjects(folder: Path) -> dict[str, list[str]]:
+    path = folder / "config.json"
+    config = read_json(path) if path.exists() else {}
+    if config.get("model_type") != MINI_TYPE:
+        raise VargenError(
+            f"{folder} is not a folder made by `vargen train`. Name one, or an alias. "
+            "Other checkpoints go straight to `vargen generate --model`."
+        )
+    lists = {key: config.get(key, []) for key in ("examples", "subjects")}
+    if not all(isinstance(items, list) for items in lists.values()):
+        raise VargenError(f"In {path}, examples and subjects must be lists. Restore the file.")
+    return {key: [str(item) for item in items] for key, items in lists.items()}
+
+
+def _title(key: str) -> str:
+    return {"download_bytes": "Download", "licence_url": "Licence text"}.get(key, key.capitalize())
+
+
+def _shown(key: str, value: Any) -> str:
+    if key == "parameters":
+        return f"{value / 1e9:.1f}B" if value >= 1e9 else f"{value / 1e6:.0f}M"
+    if key == "download_bytes":
+        return f"~{format_bytes(value)}" if value else "none"
+    return f"{value} px" if key == "size" else str(value)
+
+
+def _print_details(record: dict[str, Any]) -> None:
+    for key, value in record.items():
+        if key not in _LISTS:
+            print(f"{_title(key) + ':':14}{_shown(key, value)}")
+        elif key == "classes":
+            print("\nClasses:", *(f"{i:4}  {names}" for i, names in enumerate(value)), sep="\n")
+        else:
+            print(f"\n{_title(key)} ({len(value)}):\n{textwrap.fill(', '.join(value), 80)}")
