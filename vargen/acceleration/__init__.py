@@ -1,0 +1,25 @@
+"""Decoding methods. A method decides only what to feed the engine and what to keep."""
+
+from vargen.acceleration.acceptance import Acceptance, RejectionSampling, Trial
+from vargen.acceleration.methods import register_rule
+from vargen.acceleration.registry import (
+    Method,
+    MethodType,
+    Option,
+    method_names,
+    parse_method,
+    register_method,
+)
+
+__all__ = [
+    "Acceptance",
+    "Method",
+    "MethodType",
+    "Option",
+    "RejectionSampling",
+    "Trial",
+    "method_names",
+    "parse_method",
+    "register_method",
+    "register_rule",
+]

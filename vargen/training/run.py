@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,17 +17,21 @@ from torch import Tensor
 from vargen.errors import VargenError
 from vargen.files import atomic_path, check_version
 from vargen.images import read_image
+from vargen.models.mini import MiniConfig, save_folder
+from vargen.sampling import Sampling
 from vargen.tokenizers.patches import PatchTokenizer
 from vargen.training.captions import captioned_images
 from vargen.training.corpus import Corpus, fit_codebook, views
 from vargen.training.network import Generator
 from vargen.training.recipe import PATCH, Recipe
-from vargen.training.stages import Stage, decoder_stage, generator_stage
+from vargen.training.stages import decoder_stage, generator_stage
 
 STATE_FILE = "training-state.pt"
 STATE_VERSION = 1
 SAVE_SECONDS = 60.0
 MOST_PIXELS = 2**30
+MOST_SUBJECTS = 2000
+GUIDANCE = 1.5
 # A run may be resumed with other values of these.
 EXTENSIBLE = ("steps", "decoder_steps")
 
@@ -53,12 +58,16 @@ class TrainingRun:
                 pixels, recipe.codes, torch.Generator().manual_seed(recipe.seed)
             )
         self.corpus = Corpus(pixels, self.captions, codebook, recipe)
+        self.tokenizer_shape = {
+            "codes": recipe.codes,
+            "scale": PATCH,
+            "width": recipe.decoder_width,
+            "blocks": recipe.decoder_blocks,
+        }
         with torch.random.fork_rng(devices=[]):  # layers draw their first weights globally
             torch.default_generator.manual_seed(recipe.seed)
             self.generator = Generator(recipe, codebook, len(self.corpus.vocabulary)).to(device)
-            self.tokenizer = PatchTokenizer(
-                recipe.codes, PATCH, recipe.decoder_width, recipe.decoder_blocks
-            ).to(device)
+            self.tokenizer = PatchTokenizer(**self.tokenizer_shape).to(device)
         self.tokenizer.codebook.copy_(codebook)
         self.stages = [
             generator_stage(self.generator, self.corpus, compiled),
@@ -73,6 +82,11 @@ class TrainingRun:
         for stage in self.stages:
             while stage.done < stage.steps:
                 loss = stage.advance()
+                if not math.isfinite(loss):
+                    raise VargenError(
+                        f"The {stage.name}'s training diverged at step {stage.done}; the last save "
+                        "is intact. Start again with a larger --batch-size or another --seed."
+                    )
                 if time.monotonic() - saved_at > SAVE_SECONDS:
                     self.save()
                     saved_at = time.monotonic()
@@ -84,12 +98,35 @@ class TrainingRun:
         state = {"format_version": STATE_VERSION, "settings": self.settings}
         with atomic_path(self.output / STATE_FILE) as scratch:
             torch.save(state | {stage.name: stage.state() for stage in self.stages}, scratch)
+        subjects = sorted(set(self.captions))[:MOST_SUBJECTS]
+        config = MiniConfig(
+            core=self.generator.core.config,
+            grid=self.recipe.grid,
+            tokenizer=self.tokenizer_shape,
+            defaults=Sampling(guidance_scale=GUIDANCE),
+            words=self.corpus.vocabulary,
+            examples=subjects,
+            subjects=subjects,
+            training=self.settings | {"done": {stage.name: stage.done for stage in self.stages}},
+        )
+        save_folder(self.output, config, self.generator.export(), self.tokenizer)
 
     def _saved_state(self) -> dict[str, Any]:
         path = self.output / STATE_FILE
         if not path.exists():
+            if self.output.exists() and (self.output.is_file() or any(self.output.glob("[!.]*"))):
+                raise VargenError(
+                    f"{self.output} exists and holds no run to resume. "
+                    "Choose a new or empty folder for --output."
+                )
             return {}
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        try:
+            state = dict(torch.load(path, map_location="cpu", weights_only=True))
+        except Exception as error:  # a damaged pickle can raise anything
+            raise VargenError(
+                f"{path} is damaged ({type(error).__name__}), so the run cannot resume. "
+                "Restore it, or choose another --output."
+            ) from error
         check_version(state, STATE_VERSION, path)
         return state
 

@@ -1,0 +1,92 @@
+"""The state that every decoding method keeps, and plain sampling."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vargen.engine.noise import Noise
+from vargen.engine.scores import Scores
+from vargen.engine.step import Engine, Feed, Setup
+from vargen.models.base import Conditioning
+
+
+@dataclass(frozen=True)
+class Job:
+    """One image to draw. `draft_conditioning` is the same prompt for a drafting model."""
+
+    conditioning: Conditioning
+    seed: int
+    draft_conditioning: Conditioning | None = None
+
+
+class Decoder(ABC):
+    """Draws a batch of images, each at its own pace.
+
+    `step` is tensor code with static shapes that changes its state in place and reads no value
+    back. A finished or empty row is fed padding.
+
+    Attributes:
+        tokens: Committed tokens and drafts by position, int64 [images, length + 1]. The last
+            column takes the writes that are masked out.
+        settled: The step at which each position was committed, or 0; shaped like `tokens`.
+        steps: Forward passes that each image has taken, int64 [images].
+        processed: Image tokens fed for each, int64 [images].
+        running: Which rows hold an unfinished image, bool [images].
+    """
+
+    def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
+        self.setup, self.layout, self.device = setup, setup.layout, setup.network.device
+        self.engine = Engine(setup, spare_slots)
+        self.tokens, self.settled = (self.zeros(self.layout.length + 1) for _ in range(2))
+        self.steps, self.processed = self.zeros(), self.zeros()
+        self.running = self.zeros(dtype=torch.bool)
+        self.noise = Noise(self.steps, setup.network.model.core.vocab_size)
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        """New state, [images, *shape]."""
+        return torch.zeros(self.setup.batch_size, *shape, dtype=dtype, device=self.device)
+
+    def admit(self, row: int, job: Job) -> None:
+        """Start an image in a row. Its first step, the prefill, commits position 0."""
+        scores = self.engine.admit(row, job.conditioning)
+        self.noise.seed(row, job.seed)
+        self.tokens[row] = self.settled[row] = self.processed[row] = 0
+        self.tokens[row, 0] = scores.choose(self.noise.shared(self.zeros(1))[row]).squeeze()
+        self.steps[row] = self.settled[row, 0] = 1
+        self.running[row] = self.layout.length > 1
+        self.restart(row, job, scores)
+
+    def restart(self, row: int, job: Job, first: Scores) -> None:  # noqa: B027
+        """Reset a method's own state for a row whose position 0 has just been committed."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Advance every running image by one forward pass."""
+
+    def run(self, feed: Feed) -> Scores:
+        """Make the step's forward pass, and count it."""
+        self.steps += self.running
+        self.processed += feed.active.sum(1)
+        return self.engine.step(feed)
+
+    def commit(self, positions: Tensor, tokens: Tensor, final: Tensor) -> None:
+        """Settle the tokens where `final` is true; all [images, n]."""
+        index = torch.where(final, positions, self.layout.length)
+        self.tokens.scatter_(1, index, tokens)
+        self.settled.scatter_(1, index, self.steps[:, None].expand_as(index))
+
+
+class PlainDecoder(Decoder):
+    """One token a step."""
+
+    def step(self) -> None:
+        position = self.steps[:, None].clone()
+        running = self.running[:, None]
+        last = (position - 1).clamp(min=0)
+        scores = self.run(Feed(self.tokens.gather(1, last), last, running))
+        self.commit(position, scores.choose(self.noise.shared(position)), running)
+        self.running &= self.steps < self.layout.length

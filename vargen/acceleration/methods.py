@@ -1,0 +1,193 @@
+"""The built-in methods, each a choice of schedule, drafts and acceptance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vargen.acceleration.acceptance import Acceptance, RejectionSampling, SeedChoice
+from vargen.acceleration.decoder import Decoder, PlainDecoder
+from vargen.acceleration.drafter import ModelDrafts
+from vargen.acceleration.grouped import Grouped
+from vargen.acceleration.jacobi import COUPLINGS, INITS
+from vargen.acceleration.lantern import Additive, Multiplicative
+from vargen.acceleration.locality import LocalityDecoder
+from vargen.acceleration.registry import Guarantee, MethodType, Option, register_method
+from vargen.acceleration.speculative import JacobiTree, SpeculativeDecoder, TreeDrafts
+from vargen.acceleration.staggered import StaggeredDecoder
+from vargen.acceleration.trees import Path, forked, lantern_tree
+from vargen.engine.step import Setup
+
+MOST_WINDOW = 256
+WINDOW = Option(16, "inputs per step: the last committed token and the drafts", (1, MOST_WINDOW))
+COUPLING = Option("independent", "how drafts are redrawn between steps", choices=COUPLINGS)
+INIT = Option("random", "the first guess at a position", choices=INITS)
+BEST_INIT = replace(INIT, default="sample-above")
+BRANCHES = Option(1, "candidates at the rejection point; 1 is a plain chain", (1, 16))
+DEPTH = Option(3, "positions that each side branch covers", (1, 16))
+DRAFT = Option(None, "a smaller model with the same tokenizer, to draft in place of Jacobi")
+NEIGHBOURS = Option(None, "nearest codes that may lend mass; scales with the codebook", (0, 2**20))
+LAG = Option(8, "tokens that a row holds before the next row opens", (1, 4096))
+JACOBI = {"window": WINDOW, "coupling": COUPLING, "init": INIT}
+
+
+def _speculate(
+    setup: Setup, acceptance: Acceptance, paths: list[Path], coupling: str, init: str
+) -> Decoder:
+    drafts: Callable[[SpeculativeDecoder], TreeDrafts]
+    if setup.drafter is None:
+        drafts = partial(JacobiTree, coupling=coupling, init=init)
+    else:
+        drafts = partial(ModelDrafts, setup=setup.drafter)
+    return SpeculativeDecoder(setup, paths, drafts, acceptance)
+
+
+def register_rule(
+    name: str,
+    rule: Callable[..., Acceptance],
+    *,
+    label: str | None = None,
+    guarantee: Guarantee = "lossy",
+    shape: Callable[[int], list[Path]] | None = None,
+    options: dict[str, Option] | None = None,
+) -> None:
+    """Register an acceptance rule as a method that verifies Jacobi drafts in raster order.
+
+    Args:
+        name: The method's name.
+        rule: Called with the `Setup` and the rule's own options, by keyword.
+        label: What reports call it.
+        guarantee: What it promises about the pictures.
+        shape: Makes the tree for a window. The default is a chain, forked if `branches` is set.
+        options: The rule's own, and replacements for `window`, `coupling` and `init`.
+    """
+
+    def build(
+        setup: Setup,
+        window: int,
+        coupling: str,
+        init: str,
+        branches: int = 1,
+        depth: int = 1,
+        draft: str | None = None,  # loaded by the pipeline, and found in `setup`
+        **own: Any,
+    ) -> Decoder:
+        paths = shape(window) if shape else forked(window, branches, depth)
+        return _speculate(setup, rule(setup, **own), paths, coupling, init)
+
+    register_method(MethodType(name, label or name, guarantee, build, JACOBI | (options or {})))
+
+
+def _exact(setup: Setup, window: int | None, init: str, branches: int, depth: int) -> Decoder:
+    if window is None:
+        # A GPU verifies dozens of tokens for the price of one; a CPU only a few.
+        window = max(2, 4 // setup.batch_size) if setup.network.device.type == "cpu" else 32
+    return _speculate(setup, SeedChoice(setup), forked(window, branches, depth), "gumbel", init)
+
+
+def _zipar(setup: Setup, window: int, adaptive: bool, first_row_alone: bool) -> Decoder:
+    return StaggeredDecoder(setup, window, adaptive=adaptive, first_row_alone=first_row_alone)
+
+
+register_method(MethodType("ar", "Plain sampling", "seed-identical", PlainDecoder))
+register_method(
+    MethodType(
+        "exact",
+        "Seed-exact Jacobi",
+        "seed-identical",
+        _exact,
+        {
+            "window": replace(WINDOW, default=None, pinned=16),
+            "init": BEST_INIT,
+            "branches": BRANCHES,
+            "depth": DEPTH,
+        },
+    )
+)
+register_rule("sjd", RejectionSampling, label="SJD", guarantee="lossless")
+register_rule(
+    "mc-sjd",
+    RejectionSampling,
+    label="MC-SJD",
+    guarantee="lossless",
+    options={
+        "window": replace(WINDOW, default=32),
+        "coupling": replace(COUPLING, default="maximal"),
+        "init": BEST_INIT,
+        "branches": BRANCHES,
+        "depth": DEPTH,
+    },
+)
+register_rule(
+    "gsd",
+    Grouped,
+    label="GSD",
+    options={
+        "group": Option(14, "codes around the draft, by rank of probability", (1, 1024)),
+        "epsilon": Option(0.15, "largest gap in probability within a group", (0.0, 1.0)),
+        "distance": Option(0.5, "largest embedding distance, as a quantile of all", (0.0, 1.0)),
+    },
+)
+register_rule(
+    "lantern",
+    Additive,
+    label="LANTERN on Jacobi drafts",
+    options={
+        "k": NEIGHBOURS,
+        "delta": Option(0.1, "most mass that a draft may borrow", (0.0, 1.0)),
+        "draft": DRAFT,
+    },
+)
+register_rule(
+    "lantern++",
+    Multiplicative,
+    label="LANTERN++ on Jacobi drafts",
+    shape=lantern_tree,
+    options={
+        "window": replace(WINDOW, default=58),
+        "k": NEIGHBOURS,
+        "lambda": Option(5.0, "most that a draft's probability may be multiplied by", (1.0, 1e6)),
+        "draft": DRAFT,
+    },
+)
+register_method(
+    MethodType(
+        "zipar",
+        "ZipAR",
+        "lossy",
+        _zipar,
+        {
+            "window": LAG,
+            "adaptive": Option(False, "widen the window until a row's first token is stable"),
+            "first_row_alone": Option(False, "finish row 0 first, as the reference code does"),
+        },
+    )
+)
+register_method(
+    MethodType(
+        "zip-jacobi",
+        "Row-parallel Jacobi",
+        "lossy",
+        StaggeredDecoder,
+        {
+            "lag": LAG,
+            "window": replace(WINDOW, default=4, help="inputs per step in each open row"),
+            "coupling": replace(COUPLING, default="maximal"),
+            "init": BEST_INIT,
+        },
+    )
+)
+register_method(
+    MethodType(
+        "locality",
+        "Locality-aware groups, training-free",
+        "lossy",
+        LocalityDecoder,
+        {
+            "steps": Option(None, "passes to take; a quarter of the cells by default", (2, 2**16)),
+            "repulsion": Option(1, "a group's cells stay further apart than this", (0, 64)),
+        },
+    )
+)

@@ -1,0 +1,48 @@
+/* The primitives of `routines.h` in plain C: slow, and the standard that the others must meet. */
+#include "vectors.h"
+
+#define ISA portable
+
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+    for (int i = 0; i < LANES; i++) c[i] = fmaf(a[i], b[i], c[i]);
+    return c;
+}
+
+INLINE Floats load_half(const uint16_t *from) {
+    Floats x;
+    for (int i = 0; i < LANES; i++) {
+        int exponent = from[i] >> 10 & 31, fraction = from[i] & 1023;
+        float size = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
+        x[i] = from[i] >> 15 ? -size : size;
+    }
+    return x;
+}
+
+INLINE void store_half(uint16_t *to, Floats x) {
+    for (int i = 0; i < LANES; i++) {
+        float size = fabsf(x[i]);
+        int exponent = size < 0x1p-14f ? -14 : ilogbf(size);
+        /* A fraction that rounds up to 2048 carries into the exponent, as it should. */
+        int bits = ((exponent + 14) << 10) + (int)rintf(ldexpf(size, 10 - exponent));
+        to[i] = (uint16_t)(bits | (signbit(x[i]) ? 0x8000 : 0));
+    }
+}
+
+INLINE Floats sums_of(const Floats x[LANES]) {
+    Floats sums;
+    for (int i = 0; i < LANES; i++) sums[i] = sum_of(x[i]);
+    return sums;
+}
+
+INLINE void dot_panel(const int8_t *w, const int16_t *a, int64_t stride, int64_t n, int rows,
+                      Ints sums[][2]) {
+    for (int row = 0; row < rows; row++, a += stride) {
+        int32_t sum[PANEL] = {0};
+        for (int64_t k = 0; k < n; k += 2)
+            for (int i = 0; i < PANEL; i++)
+                sum[i] += w[k * PANEL + 2 * i] * a[k] + w[k * PANEL + 2 * i + 1] * a[k + 1];
+        memcpy(sums[row], sum, sizeof sum);
+    }
+}
+
+#include "routines.h"

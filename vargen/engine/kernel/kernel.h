@@ -1,0 +1,103 @@
+/* The CPU kernel's types. `binding.py` mirrors the public ones.
+ *
+ * Every sum runs in an order that depends on one token's own data alone, so its logits are the
+ * same bits whatever the batch, window, thread count or instruction set.
+ */
+#ifndef VARGEN_KERNEL_H
+#define VARGEN_KERNEL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    LANES = 8,   /* floats in a vector */
+    PANEL = 16,  /* outputs that are computed together; sizes are padded to this */
+    GROUP = 128, /* inputs that share a scale; 128 * 127 * 32767 fits in int32 */
+};
+
+static inline int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t group_count(int64_t n) { return (n + GROUP - 1) / GROUP; }
+
+/* int8 weights. `inputs` and `outputs` are padded with zeros to multiples of PANEL. */
+typedef struct {
+    const int8_t *values; /* [outputs / PANEL][inputs / 2][PANEL][2] */
+    const float *scales;  /* [outputs / PANEL][groups][PANEL] */
+    const float *bias;    /* [outputs], or NULL */
+    int64_t inputs, outputs;
+} Matrix;
+
+/* Activations keep 16 bits: AVX2 multiplies those as fast as bytes, and outliers do no harm. */
+typedef struct {
+    int16_t *values; /* [rows][inputs] */
+    float *scales;   /* [rows][groups] */
+    int64_t rows;
+} Activations;
+
+typedef struct {
+    const float *attention_norm, *ffn_norm; /* padded like the matrices */
+    Matrix qkv, out, gate_up, down;
+} Layer;
+
+typedef struct {
+    const Layer *layers;
+    const float *norm;
+    Matrix head_hidden; /* has no values if the head is one matrix */
+    Matrix head;
+    int64_t layer_count, width, heads, kv_heads, head_size, ffn_width, vocab_size;
+    double norm_eps;
+} Network;
+
+/* One forward pass. Inputs that are not active cost nothing. */
+typedef struct {
+    const float *x;         /* [rows][inputs][width] */
+    const float *rotations; /* [rows][inputs][head_size / 2][2] */
+    const int64_t *slots;   /* [rows][inputs] */
+    const uint8_t *visible; /* [rows][inputs][slot_count] */
+    const uint8_t *active;  /* [rows][inputs] */
+    const uint8_t *wanted;  /* [rows][inputs] */
+    uint16_t *cache;        /* float16 [rows][layers][2][kv_heads][slot_count][padded head_size] */
+    float *logits;          /* [rows][inputs][vocab_size]; zero where not wanted */
+    int64_t rows, inputs, slot_count;
+} Pass;
+
+/* One head's keys and values, and the slots that a query sees. */
+typedef struct {
+    const uint16_t *keys, *values; /* [slots][size] */
+    const int32_t *slots;          /* padded to a multiple of LANES with a valid slot */
+    int64_t count, size;
+} Context;
+
+/* The arithmetic, compiled once for each instruction set. Lengths are multiples of LANES. */
+typedef struct {
+    const char *name;
+    void (*quantise)(const float *x, int64_t n, int16_t *values, float *scales);
+    void (*multiply)(const Matrix *w, const Activations *a, int64_t first_panel, int64_t end_panel,
+                     float *out, int accumulate);
+    void (*rms_norm)(const float *x, const float *weight, int64_t n, int64_t width, float eps,
+                     float *out);
+    void (*swiglu)(const float *gate, const float *up, int64_t n, float *out);
+    void (*to_half)(const float *x, int64_t n, uint16_t *out);
+    void (*attend)(const float *query, const Context *context, float *scores, float *out);
+    void (*uniform_to_gumbel)(float *x, int64_t n);
+} Routines;
+
+/* The signature of GOMP_parallel. */
+typedef void (*Launcher)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
+
+typedef struct {
+    const Routines *routines;
+    Launcher launcher; /* NULL starts threads of our own */
+    int64_t threads;
+} Machine;
+
+#if defined(__x86_64__)
+#define HAVE_AVX2 1
+#if (defined(__clang__) && __clang_major__ >= 13) || (!defined(__clang__) && __GNUC__ >= 11)
+#define HAVE_VNNI 1
+#endif
+#elif defined(__aarch64__)
+#define HAVE_NEON 1
+#endif
+
+#endif

@@ -1,0 +1,167 @@
+/* The arithmetic. Each `isa_*.c` includes this after defining ISA and five primitives:
+ *
+ *   fused(a, b, c)            a * b + c, rounded once
+ *   load_half, store_half     float16 conversion
+ *   sums_of(x)                lane i is sum_of(x[i])
+ *   dot_panel(w, a, ...)      integer products of up to four rows with one panel
+ */
+
+#define ROUNDER 12582912.0f /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
+#define HALF_MAX 65504.0f
+
+INLINE Floats exponential(Floats x) {
+    x = smaller(larger(x, splat(-87.0f)), splat(87.0f));
+    Floats rounded = fused(x, splat(1.44269504f), splat(ROUNDER)), n = rounded - ROUNDER;
+    Floats rest = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
+    Floats series = splat(1.0f / 720);
+    static const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    for (int i = 0; i < 6; i++) series = fused(series, rest, splat(taylor[i]));
+    return (Floats)((Bits)series + ((Bits)rounded << 23));
+}
+
+/* For positive normal x: 2^n * m with m near 1, and log m = 2 atanh((m - 1) / (m + 1)). */
+INLINE Floats logarithm(Floats x) {
+    Ints n = ((Ints)x - 0x3f3504f3) >> 23;
+    Floats m = (Floats)((Bits)x - ((Bits)n << 23)), z = (m - 1.0f) / (m + 1.0f);
+    Floats series = splat(2.0f / 9);
+    for (int i = 7; i > 0; i -= 2) series = fused(series, z * z, splat(2.0f / i));
+    return fused(__builtin_convertvector(n, Floats), splat(0.693147181f), series * z);
+}
+
+static void uniform_to_gumbel(float *x, int64_t n) {
+    for (int64_t i = 0; i < n; i += LANES) {
+        /* -log(1 - u), corrected for the rounding of 1 - u: tiny u makes the rare winners. */
+        Floats u = load(x + i), rest = 1.0f - u;
+        Floats wait = choose(rest == 1.0f, u, logarithm(rest) * (u / (rest - 1.0f)));
+        store(x + i, -logarithm(wait));
+    }
+}
+
+static void quantise(const float *x, int64_t n, int16_t *values, float *scales) {
+    for (int64_t start = 0; start < n; start += GROUP) {
+        int64_t end = least(start + GROUP, n);
+        Floats most = splat(1e-30f);
+        for (int64_t i = start; i < end; i += LANES)
+            most = larger(most, (Floats)((Ints)load(x + i) & 0x7fffffff));
+        float range = max_of(most);
+        *scales++ = range / 32767;
+        for (int64_t i = start; i < end; i += LANES) {
+            Ints whole = (Ints)fused(load(x + i), splat(32767 / range), splat(ROUNDER));
+            Shorts low = __builtin_convertvector(whole, Shorts);
+            memcpy(values + i, &low, sizeof low);
+        }
+    }
+}
+
+INLINE void multiply_tile(const Matrix *w, const Activations *a, int64_t panel, int64_t first,
+                          int rows, float *out, int accumulate) {
+    int64_t n = w->inputs, groups = group_count(n);
+    out += first * w->outputs + panel * PANEL;
+    for (int row = 0; row < rows && !accumulate; row++)
+        for (int i = 0; i < PANEL; i += LANES)
+            store(out + row * w->outputs + i,
+                  w->bias ? load(w->bias + panel * PANEL + i) : splat(0));
+    for (int64_t group = 0; group < groups; group++) {
+        int64_t k = group * GROUP;
+        Ints sums[4][2];
+        dot_panel(w->values + (panel * n + k) * PANEL, a->values + first * n + k, n,
+                  least(GROUP, n - k), rows, sums);
+        const float *scales = w->scales + (panel * groups + group) * PANEL;
+        __builtin_prefetch(scales + 4 * PANEL);
+#pragma GCC unroll 4
+        for (int row = 0; row < rows; row++) {
+            float scale = a->scales[(first + row) * groups + group];
+            for (int i = 0; i < 2; i++) {
+                float *to = out + row * w->outputs + i * LANES;
+                Floats sum = __builtin_convertvector(sums[row][i], Floats);
+                store(to, fused(sum, load(scales + i * LANES) * scale, load(to)));
+            }
+        }
+    }
+}
+
+static void multiply(const Matrix *w, const Activations *a, int64_t first_panel, int64_t end_panel,
+                     float *out, int accumulate) {
+    for (int64_t panel = first_panel; panel < end_panel; panel++)
+        for (int64_t row = 0; row < a->rows; row += 4)
+            switch (a->rows - row) { /* constant row counts keep the sums in registers */
+            case 1: multiply_tile(w, a, panel, row, 1, out, accumulate); break;
+            case 2: multiply_tile(w, a, panel, row, 2, out, accumulate); break;
+            case 3: multiply_tile(w, a, panel, row, 3, out, accumulate); break;
+            default: multiply_tile(w, a, panel, row, 4, out, accumulate);
+            }
+}
+
+static void rms_norm(const float *x, const float *weight, int64_t n, int64_t width, float eps,
+                     float *out) {
+    Floats squares = splat(0);
+    for (int64_t i = 0; i < n; i += LANES) squares = fused(load(x + i), load(x + i), squares);
+    float scale = 1 / sqrtf(sum_of(squares) / width + eps);
+    for (int64_t i = 0; i < n; i += LANES) store(out + i, load(x + i) * scale * load(weight + i));
+}
+
+static void swiglu(const float *gate, const float *up, int64_t n, float *out) {
+    for (int64_t i = 0; i < n; i += LANES) {
+        Floats x = load(gate + i);
+        store(out + i, x / (1.0f + exponential(-x)) * load(up + i));
+    }
+}
+
+static void to_half(const float *x, int64_t n, uint16_t *out) {
+    for (int64_t i = 0; i < n; i += LANES)
+        store_half(out + i, smaller(larger(load(x + i), splat(-HALF_MAX)), splat(HALF_MAX)));
+}
+
+INLINE void mix_values(const Context *context, const float *weights, float scale, int64_t first,
+                       int vectors, float *out) {
+    Floats sums[8] = {0};
+    for (int64_t i = 0; i < context->count; i++) {
+        const uint16_t *value = context->values + context->slots[i] * context->size + first;
+#pragma GCC unroll 8
+        for (int v = 0; v < vectors; v++)
+            sums[v] = fused(load_half(value + v * LANES), splat(weights[i]), sums[v]);
+    }
+    for (int v = 0; v < vectors; v++) store(out + first + v * LANES, sums[v] * scale);
+}
+
+/* `query` is already scaled. `scores` is scratch for the padded count. */
+static void attend(const float *query, const Context *context, float *scores, float *out) {
+    int64_t size = context->size, padded = round_up(context->count, LANES);
+    Floats most = splat(-INFINITY), total = splat(0);
+    for (int64_t i = 0; i < padded; i += LANES) {
+        Floats sums[LANES] = {0};
+        const uint16_t *keys[LANES];
+        for (int j = 0; j < LANES; j++) keys[j] = context->keys + context->slots[i + j] * size;
+        for (int64_t k = 0; k < size; k += LANES) {
+            /* The values are needed next, and lie as far into their block as these keys do. */
+            __builtin_prefetch(context->values + (keys[0] - context->keys) + k * LANES);
+            __builtin_prefetch(context->values + (keys[0] - context->keys) + k * LANES + 32);
+#pragma GCC unroll 8
+            for (int j = 0; j < LANES; j++)
+                sums[j] = fused(load_half(keys[j] + k), load(query + k), sums[j]);
+        }
+        Floats block = sums_of(sums);
+        store(scores + i, block);
+        most = larger(most, block);
+    }
+    float peak = max_of(most);
+    for (int64_t i = 0; i < padded; i += LANES) {
+        Ints real = (Ints){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(context->count - i);
+        Floats weights = choose(real, exponential(load(scores + i) - peak), splat(0));
+        store(scores + i, weights);
+        total += weights;
+    }
+    float scale = 1 / sum_of(total);
+    int64_t k = 0;
+    for (; k + 8 * LANES <= size; k += 8 * LANES) mix_values(context, scores, scale, k, 8, out);
+    for (; k + 6 * LANES <= size; k += 6 * LANES) mix_values(context, scores, scale, k, 6, out);
+    for (; k + 4 * LANES <= size; k += 4 * LANES) mix_values(context, scores, scale, k, 4, out);
+    for (; k < size; k += LANES) mix_values(context, scores, scale, k, 1, out);
+}
+
+#define TEXT_OF(word) #word
+#define DEFINE_TABLE(isa)                                                               \
+    const Routines isa##_routines = {TEXT_OF(isa), quantise, multiply, rms_norm, swiglu, \
+                                     to_half,      attend,   uniform_to_gumbel};
+#define DEFINE_TABLE_OF(isa) DEFINE_TABLE(isa)
+DEFINE_TABLE_OF(ISA)

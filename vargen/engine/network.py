@@ -1,0 +1,102 @@
+"""A model made ready on a device, at a precision."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from vargen.engine.backend import Backend, TorchBackend
+from vargen.engine.int8 import Int8Backend
+from vargen.engine.kernel.binding import load_kernel
+from vargen.errors import VargenError, VargenWarning, unknown
+from vargen.models.base import Embedder, Model
+from vargen.models.core import CoreConfig
+from vargen.models.layout import Layout
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+BYTES_PER_WEIGHT = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1 + 4 / 128}
+NO_KERNEL = (
+    "vargen's CPU kernel is missing, or has no vector code for this processor. To build it, "
+    "install a C compiler (gcc or clang) and reinstall vargen."
+)
+
+T = TypeVar("T")
+
+
+def choose_precision(precision: str, device: torch.device) -> str:
+    """Check a precision against the device. `auto` is the fastest that the device does well."""
+    if precision not in ("auto", *BYTES_PER_WEIGHT):
+        raise unknown("precision", precision, ["auto", *BYTES_PER_WEIGHT])
+    if precision == "int8" and device.type != "cpu":
+        raise VargenError(f"int8 runs on the CPU only, not on {device}. Use precision auto.")
+    if precision == "int8" and load_kernel() is None:
+        raise VargenError(f"Cannot use int8: {NO_KERNEL} Or use precision fp32.")
+    if precision != "auto":
+        return precision
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+    if device.type != "cpu":
+        return "fp16"
+    if (kernel := load_kernel()) and kernel.vectorised:
+        return "int8"
+    warnings.warn(f"Running on the slow path (fp32): {NO_KERNEL}", VargenWarning, stacklevel=2)
+    return "fp32"
+
+
+def device_memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)
+    memory = psutil.virtual_memory()
+    return memory.available, memory.total
+
+
+def check_fits(name: str, core: CoreConfig, device: torch.device, precision: str) -> None:
+    """Refuse weights that exceed the device's memory, and warn if they exceed what is free."""
+    needed = sum(map(math.prod, core.shapes().values())) * BYTES_PER_WEIGHT[precision]
+    free, total = device_memory(device)
+    if needed <= free:
+        return
+    problem = (
+        f"{name} needs {needed / 1e9:.1f} GB for its weights at {precision}, and {device} has "
+        f"{free / 1e9:.1f} GB free of {total / 1e9:.1f} GB."
+    )
+    if needed > total:
+        raise VargenError(
+            f"{problem} Choose a smaller model (`vargen models`) or a lower precision."
+        )
+    warnings.warn(f"{problem} Close other programs.", VargenWarning, stacklevel=2)
+
+
+class Network:
+    """A model and the back end that runs it. The weights are read on first use."""
+
+    def __init__(self, model: Model, device: torch.device, precision: str) -> None:
+        self.model, self.device = model, device
+        self.precision = choose_precision(precision, device)
+        check_fits(model.name, model.core, device, self.precision)
+        self._derived: dict[Any, Any] = {}
+
+    @cached_property
+    def backend(self) -> Backend:
+        """The core, loaded."""
+        if self.precision == "int8" and (kernel := load_kernel()):
+            return Int8Backend(self.model, kernel)
+        return TorchBackend(self.model, self.device, DTYPES[self.precision])
+
+    def embedder(self, layout: Layout) -> Embedder:
+        """The model's embedder, on the device."""
+        return self.derived("embedder", layout, lambda: self.model.embedder(layout).to(self.device))
+
+    def derived(self, kind: str, key: Any, make: Callable[[], T]) -> T:
+        """Something costly made from the model. The latest of each kind is kept between calls."""
+        kept = self._derived.get(kind)
+        if kept is None or kept[0] != key:
+            kept = self._derived[kind] = (key, make())
+        return kept[1]

@@ -1,0 +1,99 @@
+"""Counter-based randomness: every draw is a hash of the image's seed and of what it is for.
+
+So an image does not depend on its batch, its rank or a restart. The hash is SplitMix64's, without
+its last shift, which changes only bits that a float drops. Its 64-bit counter packs, from the top:
+purpose (4 bits), tree branch (8), the image's step (16), position (16) and code (20).
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from vargen.engine.kernel.binding import load_kernel
+
+MOST_POSITIONS = 2**16 - 1
+MOST_SEED = 2**63 - 1
+GOLDEN = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+
+
+class Purpose(IntEnum):
+    """Why a number is drawn. Stored seeds depend on these values."""
+
+    SHARED = 0
+    ACCEPT = 1
+    RESIDUAL = 2
+    REDRAW = 3
+    SIBLING = 4
+    DRAFT = 5
+    AUDIT = 6
+
+
+def _wrap(value: int) -> int:
+    """An integer modulo 2^64, as the int64 with the same bits."""
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def _shift(z: Tensor, bits: int) -> Tensor:
+    return (z >> bits) & (2 ** (64 - bits) - 1)
+
+
+def _mix(z: Tensor) -> Tensor:
+    for bits, factor in ROUNDS:
+        z = (z ^ _shift(z, bits)) * _wrap(factor)
+    return z
+
+
+def streams_in_torch(starts: Tensor, length: int, gumbel: bool) -> Tensor:
+    """int64 [...] -> float32 [..., length], uniform in (0, 1) or standard Gumbel."""
+    states = starts[..., None] + torch.arange(length, device=starts.device) * _wrap(GOLDEN)
+    # All 63 bits count, so the Gumbel tail that picks rare codes is not cut off.
+    uniform = ((_shift(_mix(states), 1) | 1).float() * 2.0**-63).clamp(max=1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-uniform)) if gumbel else uniform
+
+
+class Noise:
+    """The generators of a batch. `positions` are always int64 [images, ...]."""
+
+    def __init__(self, steps: Tensor, vocab_size: int) -> None:
+        """`steps` is each image's own step count, int64 [images]; its owner keeps it current."""
+        self.steps, self.vocab_size = steps, vocab_size
+        self.keys = torch.zeros_like(steps)
+        self.kernel = load_kernel() if steps.device.type == "cpu" else None
+
+    def seed(self, row: int, seed: int) -> None:
+        """Give a row to a new image."""
+        self.keys[row] = _mix(torch.tensor(_wrap((seed + 1) * GOLDEN)))
+
+    def shared(self, positions: Tensor) -> Tensor:
+        """The Gumbel noise that each position owns for good, [images, ..., vocab]."""
+        return self._streams(self._starts(self.keys, positions), self.vocab_size, gumbel=True)
+
+    def gumbel(self, purpose: Purpose, positions: Tensor, branch: Tensor | int = 0) -> Tensor:
+        """Gumbel noise that is new at every step, [images, ..., vocab]."""
+        return self._streams(self._fresh(purpose, positions, branch), self.vocab_size, gumbel=True)
+
+    def uniform(self, purpose: Purpose, positions: Tensor, branch: Tensor | int = 0) -> Tensor:
+        """Numbers in (0, 1) that are new at every step, [images, ...]."""
+        return self._streams(self._fresh(purpose, positions, branch), 1, gumbel=False)[..., 0]
+
+    def _fresh(self, purpose: Purpose, positions: Tensor, branch: Tensor | int) -> Tensor:
+        keys = self.keys + self.steps * _wrap(GOLDEN << 36) + _wrap(GOLDEN * int(purpose) << 60)
+        turn = branch * _wrap(GOLDEN << 52)
+        return self._starts(keys, positions) + (_wrap(turn) if isinstance(turn, int) else turn)
+
+    def _starts(self, keys: Tensor, positions: Tensor) -> Tensor:
+        return keys.view(-1, *[1] * (positions.ndim - 1)) + positions * _wrap(GOLDEN << 20)
+
+    def _streams(self, starts: Tensor, length: int, gumbel: bool) -> Tensor:
+        if self.kernel is None or torch.compiler.is_compiling():
+            return streams_in_torch(starts, length, gumbel)
+        starts = starts.contiguous()
+        out = torch.empty(*starts.shape, length, dtype=torch.float32)
+        self.kernel.library.vargen_noise(
+            self.kernel.machine(), starts.data_ptr(), starts.numel(), length, gumbel, out.data_ptr()
+        )
+        return out

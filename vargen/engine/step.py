@@ -1,0 +1,163 @@
+"""The engine's one operation: feed each image a block of tokens, get the distributions after."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vargen.engine.backend import Inputs
+from vargen.engine.network import Network
+from vargen.engine.scores import Scores, apply_filters, guide
+from vargen.models.base import Conditioning, Prefix
+from vargen.models.layout import Layout
+from vargen.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What stays fixed while a batch is drawn.
+
+    Attributes:
+        batch_size: Images in flight.
+        prefix_length: Slots for the longest prompt.
+        drafter: The same for a smaller model that proposes tokens, if the method has one.
+    """
+
+    network: Network
+    layout: Layout
+    sampling: Sampling
+    batch_size: int
+    prefix_length: int
+    drafter: Setup | None = None
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A block of inputs for each image. The input at position p predicts position p + 1.
+
+    Attributes:
+        tokens: int64 [images, inputs].
+        positions: int64 [images, inputs].
+        active: False for padding, whose other fields are ignored; bool [images, inputs].
+        slots: Cache slots, int64 [images, inputs]. The default is each input's position.
+        visible: bool [images, inputs, engine.slots]. The default is every slot up to the input's
+            own. The prompt is always visible. An input must see only slots that were written.
+        wanted: Whose scores are needed, bool [images, inputs]. The default is the active ones.
+    """
+
+    tokens: Tensor
+    positions: Tensor
+    active: Tensor
+    slots: Tensor | None = None
+    visible: Tensor | None = None
+    wanted: Tensor | None = None
+
+
+class Engine:
+    """Owns the cache of one batch. Each image has one row in it for each guidance branch.
+
+    Attributes:
+        slots: The index of every image slot, int64 [layout.length + spare_slots + 1].
+    """
+
+    def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
+        network, layout = setup.network, setup.layout
+        model, device = network.model, network.device
+        self.setup, self.backend = setup, network.backend
+        self.branches = 2 if setup.sampling.guided else 1
+        self.embedder = network.embedder(layout)
+        self.rotations = model.rotations(layout, setup.prefix_length).to(device)
+        self.slots = torch.arange(layout.length + spare_slots + 1, device=device)
+        rows = (setup.batch_size, self.branches)
+        self.cache = self.backend.new_cache(
+            rows[0] * rows[1], setup.prefix_length + len(self.slots)
+        )
+        self.prefix_visible = torch.zeros(
+            *rows, 1, setup.prefix_length, dtype=torch.bool, device=device
+        )
+        self.image_rotation = torch.zeros(*rows, 1, dtype=torch.int64, device=device)
+        self.vectors = torch.zeros(*rows, 1, model.core.width, device=device)
+        self.certain = torch.full((model.core.vocab_size,), -torch.inf, device=device)
+        self.certain[0] = 0
+
+    def admit(self, row: int, conditioning: Conditioning) -> Scores:
+        """Give a row to a new image and run its prompt. Returns position 0's scores, [1, 1, vocab]."""
+        return self.score(self.prefill(row, conditioning), self.slots[None, :1])
+
+    def step(self, feed: Feed) -> Scores:
+        """One forward pass. Returns scores [images, inputs, vocab]."""
+        return self.score(self.forward(feed), feed.positions + 1)
+
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        """Copy cache entries between each image's slots; both int64 [images, moves]."""
+        rows = torch.arange(len(self.cache), device=sources.device)[:, None]
+        sources, targets = (
+            self._rows(slots + self.setup.prefix_length) for slots in (sources, targets)
+        )
+        self.cache[rows, :, :, :, targets] = self.cache[rows, :, :, :, sources]
+
+    def prefill(self, row: int, conditioning: Conditioning) -> Tensor:
+        """`admit` without guidance and filters: raw logits [1, branches, 1, vocab]."""
+        device = self.slots.device
+        prefixes = conditioning.encode()[: self.branches]
+        longest = max(len(prefix.embeddings) for prefix in prefixes)
+        padded = [_pad_left(prefix, longest) for prefix in prefixes]
+        x, rotations, active = (torch.stack(part).to(device) for part in zip(*padded, strict=True))
+        self.prefix_visible[row] = False
+        self.prefix_visible[row, :, 0, :longest] = active
+        for branch, prefix in enumerate(prefixes):
+            self.image_rotation[row, branch] = prefix.image_rotation
+            self.vectors[row, branch] = 0 if prefix.vector is None else prefix.vector
+        every_slot = torch.arange(self.cache.shape[-2], device=device)
+        slots = every_slot[:longest].expand(self.branches, -1)
+        written = torch.nn.functional.pad(active, (0, len(every_slot) - longest))
+        visible = written[:, None] & (every_slot <= slots[..., None])
+        inputs = Inputs(x, self.rotations[rotations], slots, visible, active, slots == longest - 1)
+        cache = self.cache[row * self.branches : (row + 1) * self.branches]
+        return self.backend.forward(inputs, cache)[None, :, -1:]
+
+    def forward(self, feed: Feed) -> Tensor:
+        """`step` without guidance and filters: raw logits [images, branches, inputs, vocab]."""
+        images, count = feed.tokens.shape
+        positions = feed.positions.clamp(0, self.setup.layout.length - 1)
+        slots = positions if feed.slots is None else feed.slots
+        visible = self.slots <= slots[..., None] if feed.visible is None else feed.visible
+        visible = torch.cat(
+            (
+                self.prefix_visible.expand(-1, -1, count, -1),
+                visible[:, None].expand(-1, self.branches, -1, -1),
+            ),
+            dim=-1,
+        )
+        active = self._rows(feed.active)
+        inputs = Inputs(
+            x=(self.embedder(feed.tokens, positions)[:, None] + self.vectors).flatten(0, 1),
+            rotations=self.rotations[(positions[:, None] + self.image_rotation).flatten(0, 1)],
+            slots=self._rows(slots + self.setup.prefix_length),
+            visible=visible.flatten(0, 1),
+            active=active,
+            wanted=active if feed.wanted is None else self._rows(feed.wanted),
+        )
+        return self.backend.forward(inputs, self.cache).view(images, self.branches, count, -1)
+
+    def score(self, raw: Tensor, predicted: Tensor) -> Scores:
+        """Guide and filter raw logits for the positions `predicted`, [images, inputs]."""
+        layout, sampling = self.setup.layout, self.setup.sampling
+        guided = guide(raw, predicted, sampling)
+        if layout.end_of_line:
+            guided = torch.where(layout.is_forced(predicted)[..., None], self.certain, guided)
+        return Scores(guided, apply_filters(guided, sampling))
+
+    def _rows(self, per_image: Tensor) -> Tensor:
+        """[images, inputs] -> [images * branches, inputs]."""
+        return torch.cat([per_image] * self.branches, dim=1).view(-1, per_image.shape[1])
+
+
+def _pad_left(prefix: Prefix, length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Embeddings [length, width], rotation rows [length], and which slots are real."""
+    gap = length - len(prefix.embeddings)
+    pad = torch.nn.functional.pad
+    embeddings = pad(prefix.embeddings.float(), (0, 0, gap, 0))
+    return embeddings, pad(prefix.rotations, (gap, 0)), torch.arange(length) >= gap

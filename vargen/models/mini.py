@@ -1,0 +1,139 @@
+"""The family that `vargen train` makes, of which `mini` is bundled; and its folder format."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from vargen.errors import VargenError
+from vargen.files import check_version, read_json, write_bytes, write_json
+from vargen.models.base import Conditioning, Embedder, Model, Prefix, Prompt
+from vargen.models.catalog import MINI_TYPE
+from vargen.models.checkpoints import open_checkpoint
+from vargen.models.core import CoreConfig
+from vargen.models.layout import Layout
+from vargen.models.rotary import grid_rotations
+from vargen.models.words import Vocabulary
+from vargen.sampling import Sampling
+from vargen.tokenizers.base import ImageTokenizer
+from vargen.tokenizers.patches import PatchTokenizer
+
+FORMAT_VERSION = 1
+CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE = (
+    "config.json",
+    "model.safetensors",
+    "tokenizer.safetensors",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class MiniConfig:
+    """A model folder's config.json.
+
+    Attributes:
+        tokenizer: The arguments of `PatchTokenizer`.
+        words: The prompt vocabulary, in the order of the word embeddings.
+        subjects: The training captions, or the first of them if there are many.
+        training: How it was made. Loading does not use this.
+    """
+
+    core: CoreConfig
+    grid: int
+    tokenizer: dict[str, int]
+    defaults: Sampling
+    words: list[str]
+    examples: list[str]
+    subjects: list[str]
+    training: dict[str, Any]
+
+    @staticmethod
+    def read(path: Path) -> MiniConfig:
+        """Read and check the file."""
+        record = read_json(path)
+        check_version(record, FORMAT_VERSION, path)
+        try:
+            values = {field.name: record[field.name] for field in dataclasses.fields(MiniConfig)}
+            values |= {
+                "core": CoreConfig(**record["core"]),
+                "defaults": Sampling(**record["defaults"]),
+            }
+            config = MiniConfig(**values)
+            sizes = [config.tokenizer[key] for key in ("codes", "scale", "width", "blocks")]
+            sizes += [config.grid, *dataclasses.astuple(config.core)[:7]]
+            if not all(isinstance(size, int) and 0 < size <= 2**20 for size in sizes):
+                raise TypeError("sizes must be positive whole numbers")
+            if not all(isinstance(text, str) for text in config.words + config.examples):
+                raise TypeError("words and examples must be lists of text")
+        except (KeyError, TypeError) as error:
+            raise VargenError(
+                f"{path} has a missing or wrong entry ({error}). Restore the file that "
+                "`vargen train` wrote."
+            ) from error
+        return config
+
+
+def save_folder(
+    folder: Path, config: MiniConfig, weights: Mapping[str, Tensor], tokenizer: PatchTokenizer
+) -> None:
+    """Write a model folder, in float16. The config goes last, as it marks the folder as a model."""
+    for name, tensors in ((WEIGHTS_FILE, weights), (TOKENIZER_FILE, tokenizer.state_dict())):
+        halves = {key: tensor.cpu().half().contiguous() for key, tensor in tensors.items()}
+        write_bytes(folder / name, safetensors.torch.save(halves))
+    header = {"model_type": MINI_TYPE, "format_version": FORMAT_VERSION}
+    write_json(folder / CONFIG_FILE, header | dataclasses.asdict(config))
+
+
+class MiniModel(Model):
+    """A prompt is the scaled sum of its words' vectors, added to the input at every position."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name = folder, name
+        config = self.config = MiniConfig.read(folder / CONFIG_FILE)
+        self.core, self.defaults, self.examples = config.core, config.defaults, config.examples
+        self.grid, self.scale = (config.grid, config.grid), config.tokenizer["scale"]
+        self.vocabulary = Vocabulary(name, config.words, config.examples)
+        width = self.core.width
+        tables = {
+            "codes": (self.core.vocab_size, width),
+            "positions": (config.grid**2, width),
+            "words": (len(config.words), width),
+            "no_prompt": (width,),
+        }
+        self.checkpoint = open_checkpoint(folder / WEIGHTS_FILE)
+        self.checkpoint.require(self.core.shapes() | tables)
+        self.tables = {key: self.checkpoint[key].float() for key in tables}
+
+    def core_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self.checkpoint[name]) for name in self.core.shapes())
+
+    def embedder(self, layout: Layout) -> Embedder:
+        # A learned position names the cell that is predicted, one past the cell that is fed.
+        return Embedder(layout, self.tables["codes"], self.tables["positions"].roll(-1, 0))
+
+    def rotations(self, layout: Layout, prefix_length: int) -> Tensor:
+        return grid_rotations(*self.grid, self.core.head_size)
+
+    def condition(self, prompt: Prompt, negative: str | None, layout: Layout) -> Conditioning:
+        if isinstance(prompt, Tensor):
+            raise VargenError(f"{self.name} has no text encoder. Pass prompt, not prompt_embeds.")
+        wanted = self.vocabulary.encode(str(prompt))
+        unwanted = self.vocabulary.encode(negative) if negative else []
+        return Conditioning(1, lambda: (self._prefix(wanted), self._prefix(unwanted)))
+
+    def load_tokenizer(self) -> ImageTokenizer:
+        with torch.device("meta"):
+            tokenizer = PatchTokenizer(**self.config.tokenizer)
+        return open_checkpoint(self.folder / TOKENIZER_FILE).fill(tokenizer)
+
+    def _prefix(self, words: list[int]) -> Prefix:
+        tables = self.tables
+        vector = tables["words"][words].sum(0) / len(words) ** 0.5 if words else tables["no_prompt"]
+        return Prefix(
+            tables["positions"][:1] + vector, torch.zeros(1, dtype=torch.int64), 0, vector
+        )

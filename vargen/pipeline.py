@@ -1,0 +1,247 @@
+"""The public object: prompts in, images out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vargen import __version__, request
+from vargen.acceleration import Method, parse_method
+from vargen.acceleration.batching import Finished, Progress, decode_all
+from vargen.acceleration.decoder import Job
+from vargen.devices import choose_device
+from vargen.engine.network import Network, check_fits, choose_precision
+from vargen.engine.step import Setup
+from vargen.errors import VargenError
+from vargen.models.base import Conditioning, Model, Prompt
+from vargen.models.layout import Layout
+from vargen.models.loading import load_model, published_core
+from vargen.outputs import Generated, Output, check_output_type, convert_pixels, stack_images
+from vargen.png import Settings
+
+StepCallback = Callable[["VargenPipeline", int, int, dict[str, Any]], object]
+
+
+class VargenPipeline:
+    """A model on a device. Calls share no state, so threads may share a pipeline."""
+
+    def __init__(
+        self, model: Model, device: str | torch.device = "auto", precision: str = "auto"
+    ) -> None:
+        self.model = model
+        self.network = Network(model, choose_device(device), precision)
+        self._asked_precision = precision
+        self._source: dict[str, Any] = {"model": model.name}
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | Path = "mini",
+        *,
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        size: int | None = None,
+        heads: int | None = None,
+        tokenizer: str | Path | None = None,
+        text_encoder: str | Path | None = None,
+    ) -> VargenPipeline:
+        """Open an alias, a hub id, a folder or a checkpoint file; see `load_model`.
+
+        Args:
+            precision: `auto`, `fp32`, `bf16`, `fp16` or `int8` (CPU only).
+        """
+        device = choose_device(device)
+        resolved = choose_precision(precision, device)
+        if core := published_core(source):  # before a download, not after it
+            check_fits(str(source), core, device, resolved)
+        parts = {"tokenizer": tokenizer, "text_encoder": text_encoder}
+        model = load_model(source, size=size, heads=heads, **parts)
+        pipe = cls(model, device, resolved)
+        pipe._asked_precision = precision
+        pipe._source |= {"size": size, "heads": heads}
+        pipe._source |= {key: str(path) for key, path in parts.items() if path is not None}
+        return pipe
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+    @property
+    def precision(self) -> str:
+        """The precision in use; never `auto`."""
+        return self.network.precision
+
+    def to(
+        self, device: str | torch.device | None = None, precision: str | None = None
+    ) -> VargenPipeline:
+        """Change the device or precision in place. The weights are read again on next use."""
+        device = self.device if device is None else choose_device(device)
+        asked = precision or self._asked_precision
+        if (device, resolved := choose_precision(asked, device)) != (self.device, self.precision):
+            self.network = Network(self.model, device, resolved)
+        self._asked_precision = asked
+        return self
+
+    def __call__(self, prompt: Any = None, **options: Any) -> Output:
+        """Draw images and return them in order. The arguments are those of `stream`."""
+        return Output.collect(list(self.stream(prompt, **options)))
+
+    def stream(
+        self,
+        prompt: str | int | Sequence[str | int] | None = None,
+        *,
+        method: str | Method = "exact",
+        seed: int | Sequence[int] | None = None,
+        num_images_per_prompt: int = 1,
+        negative_prompt: str | Sequence[str | None] | None = None,
+        guidance_scale: float | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        guidance_interval: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        prompt_embeds: Tensor | None = None,
+        prompt_attention_mask: Tensor | None = None,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        batch_size: int | None = None,
+        output_type: str = "pil",
+        callback_on_step_end: StepCallback | None = None,
+        on_progress: Callable[[Progress], object] | None = None,
+    ) -> Iterator[Generated]:
+        """Check everything now, then yield each image as it finishes, which may be out of order.
+
+        Args:
+            prompt: Text, a class name or id, or a list of them.
+            method: `NAME` or `NAME:key=value,key=value`; `vargen methods` lists them.
+            seed: Image i uses `seed + i`, or the i-th of a list. By default one is drawn.
+            guidance_scale, temperature, top_k, top_p, guidance_interval: See `Sampling`. The
+                defaults are the model's.
+            prompt_embeds: A text encoder's output, [prompts, tokens, features], in place of text.
+            generator: Supplies the seed, as in diffusers.
+            batch_size: Images in flight. It changes the speed, not the pictures.
+            output_type: `pil`, `np`, `pt`, or `tokens` to skip the pixels.
+            callback_on_step_end: Gets (pipeline, step, step, state) as in diffusers. The state has
+                `indices`, `tokens` and `settled` of the images in flight. Raise to stop.
+            on_progress: A cheaper callback after each step.
+        """
+        check_output_type(output_type)
+        chosen = parse_method(method)
+        sampling = self.model.defaults.updated(
+            guidance_scale=guidance_scale,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            guidance_interval=guidance_interval,
+        )
+        layout = self.model.layout(height, width)
+        prompts = request.list_prompts(prompt, prompt_embeds, prompt_attention_mask)
+        count = request.count_images(len(prompts), num_images_per_prompt)
+        seeds = request.list_seeds(seed, generator, count)
+        pairs = list(
+            zip(prompts, request.list_negatives(negative_prompt, len(prompts)), strict=True)
+        )
+
+        networks = [self.network] + ([self._drafter(chosen.draft, layout)] if chosen.draft else [])
+        conditionings = [_condition_all(network.model, pairs, layout) for network in networks]
+        lengths = [max(one.length for one in each) for each in conditionings]
+        if output_type != "tokens":
+            _ = self.model.tokenizer  # if it is missing, say so before the long part
+        _ = self.network.backend  # free memory is measured once the weights are in
+        batch = request.choose_batch(batch_size, count, self.network, lengths[0] + layout.length)
+        setup, *draft = (
+            Setup(network, layout, sampling, batch, length)
+            for network, length in zip(networks, lengths, strict=True)
+        )
+        with torch.inference_mode():
+            decoder = chosen.decoder(
+                dataclasses.replace(setup, drafter=draft[0]) if draft else setup
+            )
+
+        def job(index: int) -> Job:
+            own, *drafting = (each[index // num_images_per_prompt] for each in conditionings)
+            return Job(own, seeds[index], *drafting)
+
+        def on_step(progress: Progress) -> None:
+            if on_progress:
+                on_progress(progress)
+            if callback_on_step_end:
+                state = {key: getattr(progress, key) for key in ("indices", "tokens", "settled")}
+                callback_on_step_end(self, progress.step, progress.step, state)
+
+        def finish(done: Finished) -> Generated:
+            text, negative = pairs[done.index // num_images_per_prompt]
+            settings = Settings(
+                **self._source,
+                **dataclasses.asdict(sampling),
+                prompt=None if isinstance(text, Tensor) else text,
+                negative_prompt=negative,
+                seed=seeds[done.index],
+                method=str(chosen.explicit()),
+                height=layout.rows * self.model.scale,
+                width=layout.columns * self.model.scale,
+                precision=self.precision,
+                device=self.device.type,
+                steps=done.stats.steps,
+                vargen_version=__version__,
+            )
+            image = None if output_type == "tokens" else self._pixels(done.tokens, output_type)
+            return Generated(done.index, image, done.tokens, done.settled, done.stats, settings)
+
+        watcher = on_step if on_progress or callback_on_step_end else None
+        return map(finish, decode_all(decoder, map(job, range(count)), watcher))
+
+    def decode(self, tokens: Tensor, output_type: str = "pil") -> Any:
+        """Pixels for int64 `tokens` [images, rows, columns].
+
+        Returns:
+            PIL images, or floats in [0, 1]: [images, H, W, 3] (`np`) or [images, 3, H, W] (`pt`).
+        """
+        check_output_type(output_type, ("pil", "np", "pt"))
+        tokens, vocab = torch.as_tensor(tokens), self.model.core.vocab_size
+        if tokens.ndim != 3 or tokens.is_floating_point() or not tokens.numel():
+            raise VargenError(
+                "tokens must be whole numbers shaped [images, rows, columns], "
+                f"not {tokens.dtype} {list(tokens.shape)}."
+            )
+        tokens = tokens.long()
+        if tokens.min() < 0 or tokens.max() >= vocab:
+            raise VargenError(
+                f"tokens must be from 0 to {vocab - 1}, the codes of {self.model.name}."
+            )
+        return stack_images([self._pixels(grid, output_type) for grid in tokens])
+
+    def _pixels(self, grid: Tensor, output_type: str) -> Any:
+        """One image at a time: memory stays flat, and pixels do not depend on the batch."""
+        with torch.no_grad():
+            pixels = self.model.tokenizer.to(self.device).decode(grid[None].to(self.device))[0]
+        return convert_pixels(pixels, output_type, self.model.truncates_pixels)
+
+    def _drafter(self, source: str, layout: Layout) -> Network:
+        small = self.network.derived(
+            "drafter", source, lambda: Network(load_model(source), self.device, self.precision)
+        )
+        model, other = self.model, small.model
+        size = (layout.rows * other.scale, layout.columns * other.scale)
+        ours, theirs = (one.tokenizer.code_vectors().cpu() for one in (model, other))
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, atol=1e-2):
+            raise VargenError(
+                f"{other.name} cannot draft for {model.name}: their tokenizers differ. "
+                "Choose a smaller model of the same family, or omit draft."
+            )
+        if other.layout(*size) != layout:
+            raise VargenError(f"{other.name} lays out its tokens unlike {model.name}. Omit draft.")
+        return small
+
+
+def _condition_all(
+    model: Model, pairs: list[tuple[Prompt, str | None]], layout: Layout
+) -> list[Conditioning]:
+    """Check each prompt with its negative; a repeated pair is checked, and warned about, once."""
+    checked = {pair: model.condition(*pair, layout) for pair in dict.fromkeys(pairs)}
+    return [checked[pair] for pair in pairs]

@@ -1,0 +1,127 @@
+"""Checks the arguments of a call, and works out which images it asks for."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vargen.engine.network import Network, device_memory
+from vargen.engine.noise import MOST_SEED
+from vargen.errors import VargenError, quoted
+from vargen.limits import MOST_BATCH, MOST_IMAGES, MOST_PROMPT_CHARACTERS
+from vargen.models.base import Prompt
+from vargen.sampling import check_number
+
+DEFAULT_BATCH = {"cpu": 8, "mps": 8}
+GPU_BATCH = 32
+
+
+def _check_text(kind: str, text: Any) -> str:
+    if not isinstance(text, str):
+        raise VargenError(f"A {kind} must be text, not {type(text).__name__} {quoted(text)}.")
+    if len(text) > MOST_PROMPT_CHARACTERS:
+        raise VargenError(
+            f"The {kind} {quoted(text, 30)} has {len(text):,} characters, and the limit is "
+            f"{MOST_PROMPT_CHARACTERS:,}. Shorten it."
+        )
+    return text.encode(errors="replace").decode()  # a shell can pass bytes that are not text
+
+
+def _check_prompt(prompt: Any) -> str | int:
+    if isinstance(prompt, Integral) and not isinstance(prompt, bool):
+        return int(prompt)
+    if not (text := _check_text("prompt", prompt)).strip():
+        raise VargenError("A prompt is empty. Describe a picture, such as 'red apple'.")
+    return text
+
+
+def list_prompts(prompt: Any, embeds: Tensor | None, mask: Tensor | None) -> list[Prompt]:
+    """The call's prompts. Embeddings [prompts, tokens, features] lose their masked rows."""
+    if (prompt is None) == (embeds is None):
+        raise VargenError("Pass either prompt or prompt_embeds, but not both.")
+    if embeds is None:
+        if mask is not None:
+            raise VargenError("prompt_attention_mask goes with prompt_embeds. Omit it.")
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        listed = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes)
+        return [_check_prompt(one) for one in (prompt if listed else [prompt])]
+    embeds = torch.as_tensor(embeds).detach().cpu()
+    mask = torch.ones(embeds.shape[:2]) if mask is None else torch.as_tensor(mask).cpu()
+    if embeds.ndim != 3 or mask.shape != embeds.shape[:2]:
+        raise VargenError(
+            "prompt_embeds must be [prompts, tokens, features] and prompt_attention_mask "
+            f"[prompts, tokens], not {list(embeds.shape)} and {list(mask.shape)}."
+        )
+    rows = [features[kept.bool()].float() for features, kept in zip(embeds, mask, strict=True)]
+    if not all(len(row) and row.isfinite().all() for row in rows):
+        raise VargenError("Each of prompt_embeds needs an unmasked token, and no NaN or infinity.")
+    return list(rows)
+
+
+def list_negatives(negative: Any, count: int) -> list[str | None]:
+    """One negative prompt, or None, for each prompt."""
+    listed = negative if isinstance(negative, list | tuple) else [negative] * count
+    if len(listed) != count:
+        raise VargenError(
+            f"There are {len(listed)} negative prompts for {count} prompts. Give one, or one each."
+        )
+    return [None if one is None else _check_text("negative prompt", one) for one in listed]
+
+
+def count_images(prompts: int, per_prompt: Any) -> int:
+    """How many images the call draws."""
+    total = prompts * check_number("num_images_per_prompt", per_prompt, 1, MOST_IMAGES, whole=True)
+    if not 1 <= total <= MOST_IMAGES:
+        raise VargenError(
+            f"That asks for {total:,} images, and one call draws from 1 to {MOST_IMAGES:,}. "
+            "Change the prompts or the number of images."
+        )
+    return total
+
+
+def list_seeds(seed: Any, generator: Any, count: int) -> Sequence[int]:
+    """Each image's seed: `seed + i`, or the i-th of a list of seeds or generators."""
+    if seed is not None and generator is not None:
+        raise VargenError("Pass either seed or generator, but not both.")
+    if generator is not None:
+        many = isinstance(generator, list | tuple)
+        seed = [_seed_from(one) for one in generator] if many else _seed_from(generator)
+    if seed is None:
+        seed = secrets.randbelow(2**31)
+    if not isinstance(seed, list | tuple | range):
+        first = check_number("seed", seed, 0, MOST_SEED - count + 1, whole=True)
+        return range(first, first + count)
+    if len(seed) != count:
+        raise VargenError(f"There are {len(seed)} seeds for {count} images. Give one, or one each.")
+    return [check_number("seed", one, 0, MOST_SEED, whole=True) for one in seed]
+
+
+def _seed_from(generator: Any) -> int:
+    if not isinstance(generator, torch.Generator):
+        raise VargenError(
+            f"generator must be a torch.Generator, not {quoted(generator)}. Use seed."
+        )
+    return int(torch.randint(2**31, (), generator=generator, device=generator.device))
+
+
+def choose_batch(batch_size: Any, count: int, network: Network, slots: int) -> int:
+    """Images in flight. By default their caches, `slots` long, take half of the free memory at most."""
+    core = network.model.core
+    value_bytes = 4 if network.precision == "fp32" else 2
+    image_bytes = 2 * 2 * core.layers * core.kv_heads * core.head_size * slots * value_bytes
+    free, total = device_memory(network.device)
+    if batch_size is None:
+        usual = DEFAULT_BATCH.get(network.device.type, GPU_BATCH)
+        return max(1, min(usual, count, free // 2 // image_bytes))
+    batch = min(count, check_number("batch_size", batch_size, 1, MOST_BATCH, whole=True))
+    if batch * image_bytes > total:
+        raise VargenError(
+            f"A batch of {batch} needs {batch * image_bytes / 1e9:.1f} GB of cache, and "
+            f"{network.device} has {total / 1e9:.1f} GB. Lower or omit batch_size."
+        )
+    return batch
