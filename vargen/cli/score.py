@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from vargen.cli import options
 from vargen.cli.console import print_json, print_table, progress_bars, say
 from vargen.errors import VargenError, VargenWarning
 from vargen.prompts import read_prompts
@@ -19,6 +22,7 @@ def _option(help: str, *names: str) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Scoring")
 
 
+LOG_SECONDS = 30
 FEATURES_HELP = (
     "The extractor: inception (FID), inception-legacy-tensorflow, inception-legacy-pytorch, "
     "dinov2-small or dinov2-large."
@@ -39,16 +43,21 @@ CLIP_MODEL, CLIP_WEIGHTS, CLIP_PREFIX = "ViT-B-32-quickgelu", "openai", "A photo
 
 @contextmanager
 def reporting() -> Iterator[Callable[[str, int, int], None]]:
-    """A callback that shows a bar for the task under way."""
+    """A callback that shows the task under way: as a bar, or in a log as a line now and then."""
     with progress_bars() as bars:
         task, current = bars.add_task("", visible=False), None
+        began = logged = time.monotonic()
 
         def report(what: str, done: int, total: int) -> None:
-            nonlocal current
+            nonlocal current, began, logged
+            now = time.monotonic()
             if what != current:
-                current = what
+                current, began = what, now
                 bars.reset(task, description=what, total=total, completed=done, visible=True)
-            bars.update(task, completed=done, total=total)
+            bars.update(task, completed=done)
+            if bars.disable and done and now - max(logged, began) > LOG_SECONDS:
+                logged, left = now, timedelta(seconds=round((now - began) * (total / done - 1)))
+                say(f"{what}: {done:,} of {total:,}, {left} left.")
 
         yield report
 
@@ -59,10 +68,8 @@ def score(
     features: Annotated[str, _option(FEATURES_HELP)] = "inception",
     features_weights: FeaturesWeights = None,
     crop: Crop = None,
-    prompts: Annotated[
-        str | None, _option("A prompt file, or - for standard input. Adds CLIP score.")
-    ] = None,
-    column: Annotated[str | None, _option("The column that holds the prompts.")] = None,
+    prompts: options.PromptFile = None,
+    column: options.Column = None,
     clip: Annotated[
         bool, _option("Add CLIP score, with the prompts that the pictures record.", "--clip")
     ] = False,
@@ -73,9 +80,9 @@ def score(
         Path | None, _option("Save the statistics of IMAGES as an .npz, to use as a reference.")
     ] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
+    as_json: options.Json = False,
 ) -> None:
-    """Measure pictures against a reference: Fréchet distance, KID, precision, recall, CLIP."""
+    """Measure pictures: FID, KID, precision and recall, and with prompts the CLIP score."""
     wants_features = reference is not None or save_stats is not None
     wants_clip = clip or prompts is not None
     if not wants_features and not wants_clip:

@@ -1,0 +1,1 @@
+"""Speed against quality: benchmark runs, their reports, the audit and timings."""

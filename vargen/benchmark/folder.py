@@ -1,0 +1,118 @@
+"""A run's folder. Each image is its own unit of work, so any process can resume any part."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vargen.errors import VargenError, quoted
+from vargen.files import check_version, read_json, write_bytes, write_json
+from vargen.metrics import ImageSet
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+Record = dict[str, Any]
+
+
+def check(root: Path, settings: Record, methods: list[str]) -> None:
+    """Refuse a folder unless it is empty or holds this run.
+
+    Methods may be added to a run, since they change no picture that it holds.
+    """
+    if not (manifest := root / MANIFEST).exists():
+        if root.is_file() or any(not path.name.startswith(".") for path in root.glob("*")):
+            raise VargenError(
+                f"{root} exists and holds no benchmark run. Choose an empty --output."
+            )
+        return
+    held = read_json(manifest)
+    check_version(held, FORMAT_VERSION, manifest)
+    changes = [
+        f"it includes {method}" for method in held.get("methods", []) if method not in methods
+    ]
+    if changes := [*_changes(held.get("settings", {}), settings), *changes]:
+        raise VargenError(
+            f"{root} holds a run with other settings: {changes[0]}. Repeat the settings in its "
+            f"{MANIFEST} to resume it, or choose another --output."
+        )
+
+
+def _changes(old: Record, new: Record) -> Iterator[str]:
+    for key, value in new.items():
+        if isinstance(value, dict) and value.keys() == old.get(key, {}).keys():
+            yield from _changes(old.get(key, {}), value)
+        elif old.get(key) != value:
+            were = f"its {key} is {quoted(old.get(key))}, not {quoted(value)}"
+            yield f"its {key} differ" if key in ("prompts", "weights") else were
+
+
+def claim(root: Path, settings: Record, methods: list[str]) -> None:
+    """Mark a checked folder as this run's."""
+    manifest = {"format_version": FORMAT_VERSION, "methods": methods, "settings": settings}
+    write_json(root / MANIFEST, manifest)
+
+
+def folder_name(method: str) -> str:
+    """A short name that every file system takes. The digest tells a method's settings apart."""
+    name, _, options = method.partition(":")
+    digest = "-" + hashlib.sha256(method.encode()).hexdigest()[:8] if options else ""
+    return re.sub(r"[^a-z0-9+_-]", "_", name)[:40] + digest
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The pictures of one method from `seed` on, and a record of what each cost."""
+
+    root: Path
+    name: str
+    count: int
+    seed: int
+
+    def image(self, index: int) -> Path:
+        """Where a picture goes."""
+        return self.root / "images" / self.name / f"{index:06d}.png"
+
+    def images(self) -> ImageSet:
+        """All the pictures."""
+        return ImageSet.of_files(self.name, [self.image(index) for index in range(self.count)])
+
+    def read(self, key: int | str) -> Record | None:
+        """An image's record, or a named one. None if it is missing, or a crash cut it short."""
+        try:
+            record = json.loads(self._path(key).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        check_version(record, FORMAT_VERSION, self._path(key))
+        return record
+
+    def write(self, key: int | str, record: Record) -> None:
+        """Store a record. Write an image's after its picture: it marks the image as finished."""
+        versioned = {"format_version": FORMAT_VERSION} | record
+        write_bytes(self._path(key), json.dumps(versioned, separators=(",", ":")).encode())
+
+    def records(self, indices: Iterable[int]) -> Iterator[Record]:
+        """The records of finished images, one at a time."""
+        for index in indices:
+            if (record := self.read(index)) is None:
+                raise VargenError(
+                    f"{self._path(index)} is missing. Every rank must see the same output folder. "
+                    "Run the command again to draw what is missing."
+                )
+            yield record
+
+    def unfinished(self) -> list[int]:
+        """The images whose record or picture is missing or incomplete."""
+        return [index for index in range(self.count) if not self._finished(index)]
+
+    def _finished(self, index: int) -> bool:
+        record, image = self.read(index), self.image(index)
+        return record is not None and image.is_file() and image.stat().st_size == record["bytes"]
+
+    def _path(self, key: int | str) -> Path:
+        stem = key if isinstance(key, str) else f"{key:06d}"
+        return self.root / "records" / self.name / f"{stem}.json"

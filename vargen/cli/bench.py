@@ -1,0 +1,121 @@
+"""`vargen bench`: speed against quality, for several methods."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vargen.cli import options, score
+from vargen.cli.console import print_json, print_table, say
+from vargen.prompts import read_prompts
+
+
+def bench(
+    method: Annotated[
+        list[str] | None,
+        typer.Option(help="A method to set against ar. Repeat it for more.", show_default="exact"),
+    ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(help="Values for an option of the methods, such as window=4,8,16."),
+    ] = None,
+    prompts: options.PromptFile = None,
+    column: options.Column = None,
+    shuffle: Annotated[bool, typer.Option("--shuffle", help="Shuffle the prompts first.")] = False,
+    num_images: Annotated[
+        int | None, typer.Option(help="Images a method.", show_default="one a prompt, or 256")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Image i of every method uses this plus i.")] = 0,
+    preset: Annotated[
+        str | None, typer.Option(help="imagenet-50k, coco-30k, coco-val2017 or parti.")
+    ] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The run's folder. A run found there is resumed.")
+    ] = Path("vargen-bench"),
+    export_npz: Annotated[
+        bool, typer.Option("--export-npz", help="Also write the pictures for ADM's evaluator.")
+    ] = False,
+    latency_images: Annotated[int, typer.Option(help="Images to time one at a time.")] = 8,
+    audit_images: Annotated[int, typer.Option(help="The most images to audit a method.")] = 1024,
+    reference: score.Reference = None,
+    features: Annotated[
+        str | None,
+        typer.Option(
+            help=f"{score.FEATURES_HELP} Or none.",
+            show_default="inception",
+            rich_help_panel="Scoring",
+        ),
+    ] = None,
+    features_weights: score.FeaturesWeights = None,
+    crop: score.Crop = None,
+    clip: Annotated[
+        bool, typer.Option(help="Measure CLIP score.", rich_help_panel="Scoring")
+    ] = True,
+    clip_model: score.ClipModel = score.CLIP_MODEL,
+    clip_weights: score.ClipWeights = score.CLIP_WEIGHTS,
+    clip_prefix: score.ClipPrefix = score.CLIP_PREFIX,
+    model: options.ModelName = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    size: options.Size = None,
+    heads: options.Heads = None,
+    tokenizer: options.Tokenizer = None,
+    text_encoder: options.TextEncoder = None,
+    guidance_scale: options.GuidanceScale = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    guidance_interval: options.GuidanceInterval = None,
+    negative_prompt: options.NegativePrompt = None,
+    height: options.Height = None,
+    width: options.Width = None,
+    batch_size: options.BatchSize = None,
+    as_json: options.Json = False,
+) -> None:
+    """Draw the same prompts and seeds with several methods, and report speed against quality."""
+    arguments = dict(locals())
+    listed = None if prompts is None else read_prompts(prompts, column)
+
+    from vargen.benchmark import tables
+    from vargen.benchmark.plan import Plan
+    from vargen.benchmark.run import run_benchmark
+
+    plan = Plan(
+        methods=method or Plan.methods,
+        sweeps=sweep or (),
+        prompts=listed,
+        num_images=num_images,
+        shuffle=shuffle,
+        seed=seed,
+        options=options.given(arguments, options.SAMPLING_KEYS),
+        batch_size=batch_size,
+        latency_images=latency_images,
+        audit_images=audit_images,
+        preset=preset,
+        export_npz=export_npz,
+        reference=reference,
+        features=features,
+        features_weights=features_weights,
+        crop=crop,
+        clip=clip,
+        clip_model=clip_model,
+        clip_weights=clip_weights,
+        clip_prefix=clip_prefix,
+    ).checked()
+    pipe = options.open_pipeline(arguments)
+    with score.reporting() as progress:
+        report = run_benchmark(pipe, plan, output, progress)
+    if report is None:  # another rank reports
+        return
+    if as_json:
+        for row in report["rows"]:
+            print_json(row | report["protocol"])
+    else:
+        for title, columns in tables.columns(report).items():
+            rows = ([row["title"], *(c.cell(row) for c in columns)] for row in report["rows"])
+            print_table([title, *(c.title for c in columns)], rows)
+            print()
+        print("\n".join(f"{title}: {text}" for title, text in tables.facts(report)))
+    say(f"The report is in {output / 'report.html'}.")
