@@ -86,7 +86,7 @@ def _title(key: str) -> str:
 
 def _shown(key: str, value: Any) -> str:
     if key == "parameters":
-        return f"{value / 1e9:.1f}B" if value >= 1e9 else f"{value / 1e6:.0f}M"
+        return f"{value / 1e9:.1f}B" if value >= 1e9 else f"{value / 1e6:.3g}M"
     if key == "download_bytes":
         return f"~{format_bytes(value)}" if value else "none"
     return f"{value} px" if key == "size" else str(value)
@@ -98,5 +98,7 @@ def _print_details(record: dict[str, Any]) -> None:
             print(f"{_title(key) + ':':14}{_shown(key, value)}")
         elif key == "classes":
             print("\nClasses:", *(f"{i:4}  {names}" for i, names in enumerate(value)), sep="\n")
-        else:
-            print(f"\n{_title(key)} ({len(value)}):\n{textwrap.fill(', '.join(value), 80)}")
+        elif key == "subjects" or value != record["subjects"]:
+            # Lines break between names only, so that grep finds each.
+            text = textwrap.fill(", ".join(item.replace(" ", "\0") for item in value), 80)
+            print(f"\n{_title(key)} ({len(value)}):", text.replace("\0", " "), sep="\n")

@@ -9,10 +9,11 @@ import html
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from urllib.parse import unquote_plus
 
 import ftfy
-from bs4 import BeautifulSoup
+from bs4 import BeautifulSoup, ParserRejectedMarkup
 
 Rules = Sequence[tuple[str, str]]
 
@@ -80,7 +81,8 @@ def _apply(text: str, *groups: Rules) -> str:
 def _clean_once(text: str) -> str:
     text = _apply(unquote_plus(text).strip().lower(), _ADDRESSES)
     if "<" in text or "&" in text:  # on plain text, the parser only warns that it is not HTML
-        text = BeautifulSoup(text, "html.parser").get_text()
+        with suppress(ParserRejectedMarkup):
+            text = BeautifulSoup(text, "html.parser").get_text()
     text = _apply(text, _SYMBOLS)
     if text.count("-") + text.count("_") > 3:
         text = re.sub("[-_]", " ", text)

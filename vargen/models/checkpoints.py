@@ -125,11 +125,23 @@ class Checkpoint(Mapping[str, Tensor]):
             )
 
     def fill(self, network: Network, ignore: Sequence[str] = ()) -> Network:
-        """Strictly give float32 weights to a network that was built on the meta device."""
+        """Strictly give float32 weights to a network that has none yet."""
         expected = shapes_of(network)
         self.require(expected, ignore)
         network.load_state_dict({key: self[key].float() for key in expected}, assign=True)
         return network.eval().requires_grad_(False)
+
+
+def build_empty(build: Callable[[], Network], source: object) -> Network:
+    """Build a library's network from a model's configuration, allocating no weights."""
+    try:
+        with torch.device("meta"):
+            return build()
+    except Exception as error:  # libraries meet a bad setting with any kind of exception
+        raise VargenError(
+            f"Cannot build the network that {source} describes ({' '.join(str(error).split())}). "
+            "Use the config.json that came with these weights."
+        ) from error
 
 
 def shapes_of(network: nn.Module) -> dict[str, tuple[int, ...]]:

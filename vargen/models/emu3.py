@@ -37,7 +37,7 @@ NEGATIVE_PROMPT = (
     "cropped, worst quality, low quality, normal quality, jpeg artifacts, signature, watermark, "
     "username, blurry."
 )
-_SIDE = 90  # Emu3-Gen was tuned on pictures of this many cells squared, in any proportions
+_SIDE = 90  # Emu3-Gen was tuned on pictures of this many cells squared, in varied proportions
 _RATIOS = ((1, 1), (4, 3), (3, 4), (3, 2), (2, 3), (16, 9), (9, 16))
 # As transformers saves them, and as it holds them in memory.
 _PREFIXES = {
@@ -106,13 +106,14 @@ class Emu3(LlamaFamily):
         columns = columns or round(area / max(rows, 1))
         layout = Layout(int(rows), int(columns), end_of_line=True)
         whole = min(rows, columns) >= 1 and not (rows % 1 or columns % 1)
-        trained = not self._fixed_area or abs(rows * columns / area - 1) <= 0.05
+        strip = max(rows, columns) > 4 * min(rows, columns)
+        trained = not self._fixed_area or (abs(rows * columns / area - 1) <= 0.05 and not strip)
         if not (whole and trained and layout.length < self.backbone.context):
             sizes = ", ".join(f"{self._pixels(w, h)}x{self._pixels(h, w)}" for w, h in _RATIOS)
             raise VargenError(
                 f"{self.name} cannot draw width={width}, height={height}. Sides are multiples of "
                 f"{self.scale}, and the area {'near' if self._fixed_area else 'up to about'} "
-                f"{area * self.scale**2} pixels. Use one of these (width x height): {sizes}."
+                f"{area * self.scale**2} pixels. Use, for example (width x height): {sizes}."
             )
         return layout
 

@@ -149,7 +149,8 @@ def _refusal(repo: str, name: str, error: HfHubHTTPError) -> VargenError:
     # A mirror may answer 404 without saying whether the file or the repository is missing.
     unexplained = status == 404 and "x-error-code" not in error.response.headers
     if isinstance(error, EntryNotFoundError) or unexplained:
-        return MissingFileError(f"{name} was not found in {repo} (HTTP 404). Check both names.")
+        bare = f", or name a checkpoint as {repo}/FILE.pt" if name == "config.json" else ""
+        return MissingFileError(f"{name} was not found in {repo} (HTTP 404). Check the name{bare}.")
     if status in (401, 404):
         return VargenError(
             f"{repo} was not found on the hub (HTTP {status}), and is no local path. Check the "

@@ -111,11 +111,16 @@ def _find(source: str | Path, entry: Entry | None) -> tuple[Folder, str | None]:
 
 
 def _model_type(folder: Folder) -> str:
-    return str(read_json(folder.file("config.json")).get("model_type"))
+    return str(read_json(folder.file("config.json")).get("model_type") or "")
 
 
 def _open_folder(folder: Folder, name: str) -> Model:
     model_type = _model_type(folder)
+    if not model_type:
+        raise VargenError(
+            f"The config.json of {name} has no model_type. Restore it, or for LlamaGen name the "
+            "checkpoint file itself."
+        )
     if model_type not in _FAMILIES:
         fix = (
             "Use emu3-gen, the same model in transformers' layout"

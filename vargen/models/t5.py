@@ -13,7 +13,7 @@ from torch import Tensor
 from vargen.errors import VargenError
 from vargen.files import read_json
 from vargen.models.catalog import format_bytes
-from vargen.models.checkpoints import open_checkpoint
+from vargen.models.checkpoints import build_empty, open_checkpoint
 from vargen.models.sources import Folder
 from vargen.models.text import TextTokenizer
 
@@ -51,8 +51,10 @@ class T5Encoder:
     def _network(self) -> torch.nn.Module:
         from transformers import T5Config, T5EncoderModel
 
-        with torch.device("meta"):
-            network = T5EncoderModel(T5Config.from_dict(self._config))
+        config = self._config
+        network = build_empty(
+            lambda: T5EncoderModel(T5Config.from_dict(config)), self._folder.place
+        )
         needed = 4 * sum(math.prod(weight.shape) for weight in network.parameters())
         if needed > (free := psutil.virtual_memory().available):
             raise VargenError(

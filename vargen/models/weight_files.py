@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import pickle
 import re
 import struct
@@ -169,7 +168,7 @@ def _index_pickle(path: Path, zipped: bool) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     for key, tensor in _state_dict(content, path).items():
         shape, address = tuple(tensor.shape), tensor.untyped_storage().data_ptr()
-        if address in offsets and tensor.is_contiguous() and math.prod(shape):
+        if address in offsets and tensor.is_contiguous() and tensor.numel():
             offset = offsets[address] + tensor.data_ptr() - address
             weights[key] = _OnDisk(shape, tensor.dtype, path.absolute(), offset, modified)
         else:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vargen.errors import VargenError
 from vargen.files import read_json
-from vargen.models.checkpoints import open_checkpoint
+from vargen.models.checkpoints import build_empty, open_checkpoint
 from vargen.models.sources import Folder
 from vargen.tokenizers.base import ImageTokenizer
 
@@ -50,8 +49,7 @@ class DiffusersTokenizer(ImageTokenizer):
             )
         from diffusers import VQModel
 
-        with torch.device("meta"):
-            network = VQModel.from_config(config)
+        network = build_empty(lambda: VQModel.from_config(config), path)
         return cls(open_checkpoint(folder.weights()).renamed(_current_key).fill(network))
 
     def decode(self, codes: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vargen.models.checkpoints import build_empty
 from vargen.tokenizers.base import ImageTokenizer
 
 
@@ -16,8 +17,7 @@ def empty_network(config: Mapping[str, Any]) -> Any:
     """transformers' `Emu3VQVAE` for a `vq_config`, with no weights yet."""
     from transformers import Emu3VQVAE, Emu3VQVAEConfig
 
-    with torch.device("meta"):
-        return Emu3VQVAE(Emu3VQVAEConfig.from_dict(dict(config)))
+    return build_empty(lambda: Emu3VQVAE(Emu3VQVAEConfig.from_dict(dict(config))), "vq_config")
 
 
 class MoVQ(ImageTokenizer):

@@ -23,15 +23,23 @@ def _conv(inputs: int, outputs: int, size: int = 3) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, padding=size // 2)
 
 
-def _norm(channels: int) -> nn.GroupNorm:
-    return nn.GroupNorm(_GROUPS, channels, eps=1e-6)
+class _Norm(nn.GroupNorm):
+    def __init__(self, channels: int) -> None:
+        super().__init__(_GROUPS, channels, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Activations lie channels last, which suits the convolutions. There torch's CPU kernel
+        # takes the variance from raw squares, and loses digits unless the groups are centred.
+        means = x.mean((2, 3)).unflatten(1, (_GROUPS, -1))
+        means = means.mean(2, keepdim=True).expand_as(means).flatten(1)
+        return super().forward(x - means[..., None, None])
 
 
 class _Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(inputs), _conv(inputs, outputs)
-        self.norm2, self.conv2 = _norm(outputs), _conv(outputs, outputs)
+        self.norm1, self.conv1 = _Norm(inputs), _conv(inputs, outputs)
+        self.norm2, self.conv2 = _Norm(outputs), _conv(outputs, outputs)
         self.nin_shortcut = nn.Identity() if inputs == outputs else _conv(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -45,7 +53,7 @@ class _Residual(nn.Module):
 class _Attention(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.norm = _norm(channels)
+        self.norm = _Norm(channels)
         self.q, self.k, self.v, self.proj_out = (_conv(channels, channels, 1) for _ in range(4))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -97,7 +105,7 @@ class _Coder(nn.Module):
                 steps.append(_Upsample(width) if decodes else _Downsample(width))
                 level["upsample" if decodes else "downsample"] = steps[-1]
             self.conv_blocks.append(level)
-        self.norm_out = _norm(widths[-1])
+        self.norm_out = _Norm(widths[-1])
         self.conv_out = _conv(widths[-1], 3 if decodes else latent)
         body = [self.mid, *steps] if decodes else [*steps, self.mid]
         # One flat list, so that each activation is freed as soon as the next exists.
