@@ -3,6 +3,7 @@
 
 import hashlib
 import http.server
+import shutil
 import sys
 import threading
 import warnings
@@ -21,9 +22,17 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from vargen.errors import VargenError
-from vargen.metrics import Clip, Scorer, UnavailableError, clip, load_extractor, open_images
+from vargen.metrics import (
+    Clip,
+    Scorer,
+    UnavailableError,
+    clip,
+    load_extractor,
+    open_images,
+    weights,
+)
 from vargen.metrics.extractors import pytorch_inception_network
-from vargen.metrics.weights import Published, load_from_hub
+from vargen.metrics.weights import Published
 
 
 def clean_fid_features(folder, network, mode):
@@ -101,16 +110,24 @@ def test_a_download_is_checked_kept_and_fetched_again_if_broken(tmp_path, monkey
         server.shutdown()
 
 
-def test_a_broken_copy_from_the_hub_is_fetched_again(tmp_path):
-    path = tmp_path / "model.safetensors"
-    path.write_bytes(b"cut short")
+def test_a_clip_tag_is_fetched_again_if_broken_and_brings_its_preprocessing(
+    tmp_path, monkeypatch, clip_file
+):
+    import open_clip
 
-    def fetch():
-        if not path.exists():
-            save_file({"w": torch.ones(1)}, path)
-        return path
+    cached, asked = tmp_path / "open_clip_model.safetensors", []
+    cached.write_bytes(b"cut short")
 
-    assert load_from_hub("a model", fetch, load_file)["w"] == 1
+    def stand_in_hub(repository, *_):
+        asked.append(repository)
+        return cached if cached.exists() else shutil.copy(clip_file, cached)
+
+    tag = {"hf_hub": "tests/tiny/", "mean": (0.1, 0.1, 0.1)}
+    monkeypatch.setattr(weights, "hub_file", stand_in_hub)
+    monkeypatch.setattr(open_clip, "get_pretrained_cfg", lambda _, name: tag if name == "t" else {})
+    network = Clip("tiny-clip", "t", device="cpu").network
+    assert asked == ["tests/tiny"] * 2
+    assert network.visual.preprocess_cfg["mean"] == tag["mean"]
 
 
 def test_clip_score_equals_open_clip(tmp_path, clip_file):

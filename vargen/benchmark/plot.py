@@ -33,8 +33,9 @@ def trade_off_plot(report: Report) -> bytes | None:
         return None
     figures = import_extra("matplotlib.figure", "The plot")
     gains = [gain for gain in GAINS if all(row[gain] for row in rows)]
-    key_lines = math.ceil((len(rows) + len(COLOURS) + 1) / 3)
+    key_lines = math.ceil((len(rows) + len(COLOURS) + 2) / 3)
     figure = figures.Figure(figsize=(11, 4.4 + 0.22 * key_lines), layout="constrained")
+    figure.get_layout_engine().set(wspace=0.05, h_pad=0.08)
     panels = figure.subplots(1, len(gains), sharey=True, squeeze=False)[0]
     for axes, gain in zip(panels, gains, strict=True):
         _panel(axes, rows, gain)
@@ -53,7 +54,7 @@ def _panel(axes: Any, rows: Sequence[Row], gain: str) -> None:
     axes.scatter(*corners, s=330, facecolor="white", edgecolor=INK, linewidth=1.1, zorder=3)
     for number, row in enumerate(rows, start=1):
         point, colour = (row[gain], row["frechet_distance"]), COLOURS[row["guarantee"]]
-        axes.errorbar(*point, yerr=row["frechet_distance_error"], color=colour, alpha=0.45)
+        axes.errorbar(*point, yerr=row["frechet_change_error"], color=colour, alpha=0.45)
         layer = 4 + number / 1000  # a number stays with its own disc where two overlap
         axes.scatter(*point, s=190, color=colour, edgecolor="white", linewidth=0.8, zorder=layer)
         style = {"ha": "center", "va": "center_baseline", "size": 8, "weight": "bold"}
@@ -61,7 +62,7 @@ def _panel(axes: Any, rows: Sequence[Row], gain: str) -> None:
     axes.set_xscale("log", base=2)
     axes.margins(x=0.07, y=0.08)
     low, high = axes.get_xlim()
-    steps = (1, 1.25, 1.5, 1.75) if high / low < 4 else (1, 1.5) if high / low < 32 else (1,)
+    steps = (1, 1.25, 1.5, 1.75) if high / low < 3 else (1, 1.5) if high / low < 12 else (1,)
     ticks = [step * 2.0**power for power in range(-10, 14) for step in steps]
     ticks = [tick for tick in ticks if low <= tick <= high]
     axes.set_xticks(ticks, [f"{tick:.3g}×" for tick in ticks])
@@ -82,6 +83,8 @@ def _legend(figure: Any, axes: Any, rows: Sequence[Row]) -> None:
     entries += [(swatch(marker="s", color=colour), name) for name, colour in COLOURS.items()]
     ring = {"marker": "o", "markerfacecolor": "white", "linestyle": "--", "linewidth": 1}
     entries += [(swatch(color=INK, **ring), "Pareto front")]
+    bar = swatch(marker="|", markersize=10, color=INK)
+    entries += [(bar, "standard error of the change from ar")]
     legend = figure.legend(
         *zip(*entries, strict=True), loc="outside lower center", ncols=3, frameon=False, fontsize=9
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from vargen.acceleration import Method
 from vargen.benchmark import plot, tables
 from vargen.benchmark.folder import Shelf
 from vargen.benchmark.tables import Report, Row
+from vargen.errors import VargenWarning
 from vargen.files import write_bytes, write_json
 from vargen.images import read_image
 from vargen.metrics import Estimate, UnavailableError, flatten, titles
@@ -94,6 +96,7 @@ def write_reports(
     except UnavailableError as error:
         picture = None
         report["notes"].append(str(error))
+        warnings.warn(str(error), VargenWarning, stacklevel=2)
     write_json(root / "report.json", report)
     write_bytes(root / "report.csv", tables.to_csv(report).encode())
     if picture:

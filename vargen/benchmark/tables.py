@@ -19,7 +19,8 @@ LEGEND = (
     "± is one standard error over fresh samples, with the reference fixed. The change from ar is "
     "paired by prompt and seed: trust it beyond about twice its error.",
     "Steps are forward passes an image, prefill included. Latency is for one image at a time, "
-    "warmed up, pixels included. Images/s is for one device at the run's batch size.",
+    "warmed up, pixels included. Images/s is for one device at the run's batch size. On a CPU, "
+    "peak memory is the whole process's, and may include what earlier methods freed.",
     "The audit tests whether tokens came from the model's distribution. Passing is evidence, not "
     "proof.",
 )

@@ -25,6 +25,7 @@ WEIGHTS = "openai"
 PREFIX = "A photo depicts "
 CROP = 256
 _TEXT_BATCH = 128
+_HUB_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 
 
 class Clip:
@@ -90,11 +91,10 @@ def _load(open_clip: Any, model: str, weights: str) -> tuple[Any, Any]:
             **{f"image_{k}": tag.get(k) for k in ("mean", "std", "interpolation", "resize_mode")},
         )
 
-    if tag:
+    if tag.get("hf_hub"):
+        repository, _, name = tag["hf_hub"].rpartition("/")
         try:
-            return load_from_hub(
-                f"CLIP {model} ({weights})", lambda: Path(open_clip.download_pretrained(tag)), load
-            )
+            return load_from_hub(repository, [name] if name else _HUB_FILES, load)
         except UnavailableError as error:
             raise UnavailableError(
                 f"{error} Pass a local copy with --clip-weights FILE."

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 import torch
 from PIL import Image
@@ -23,6 +22,7 @@ from vargen.metrics.weights import (
     UnavailableError,
     brief,
     fingerprint,
+    hub_file,
     import_extra,
     load_from_hub,
 )
@@ -155,15 +155,15 @@ def _pytorch_inception(path: Path) -> tuple[torch.nn.Module, Tensor]:
 def _dinov2(name: str, weights: Path | None, device: torch.device) -> Extractor:
     repository, width = f"facebook/{name}", DINOV2_WIDTHS[name]
 
-    def fetch() -> Path:
-        huggingface_hub.hf_hub_download(repository, "config.json")
-        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
-
     if weights is None:
-        network = load_from_hub(repository, fetch, lambda file: _read_dinov2(file.parent, width))
+        config = hub_file(repository, "config.json")
+        network = load_from_hub(
+            repository, ["model.safetensors"], lambda file: _read_dinov2(config, file.parent, width)
+        )
     else:
         try:
-            network = _read_dinov2(weights if weights.is_dir() else weights.parent, width)
+            folder = weights if weights.is_dir() else weights.parent
+            network = _read_dinov2(folder / "config.json", folder, width)
         except (OSError, RuntimeError, ValueError, SafetensorError) as error:
             raise VargenError(
                 f"{weights} does not hold {name} ({brief(error)}). Give a folder with the "
@@ -182,10 +182,10 @@ def _dinov2(name: str, weights: Path | None, device: torch.device) -> Extractor:
     return Extractor(name, "bicubic to 224", digest, "FD-DINOv2", width, device, prepare, embed)
 
 
-def _read_dinov2(folder: Path, width: int) -> torch.nn.Module:
+def _read_dinov2(config_file: Path, folder: Path, width: int) -> torch.nn.Module:
     import transformers
 
-    config = transformers.Dinov2Config.from_json_file(folder / "config.json")
+    config = transformers.Dinov2Config.from_json_file(config_file)
     if config.hidden_size != width:
         raise ValueError(f"it has {config.hidden_size} features, not {width}")
     bars = transformers.logging.is_progress_bar_enabled()

@@ -7,8 +7,9 @@ import http.client
 import importlib
 import pickle
 import shutil
+import textwrap
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -41,7 +42,7 @@ def import_extra(module: str, purpose: str) -> ModuleType:
 
 def brief(error: BaseException) -> str:
     """A library's error, cut to fit inside a message of ours."""
-    return " ".join(str(error).split())[:160].rstrip(".") or type(error).__name__
+    return textwrap.shorten(str(error), 200, placeholder="").rstrip(".") or type(error).__name__
 
 
 @dataclass(frozen=True)
@@ -79,23 +80,31 @@ class Published:
         return path
 
 
-def load_from_hub(what: str, fetch: Callable[[], Path], load: Callable[[Path], T]) -> T:
-    """Load a file of the hub's cache, and download it once more if that copy is broken."""
+def hub_file(repository: str, *names: str) -> Path:
+    """The first of `names` that a repository has, from the hub's cache if it is there."""
+    for name in names:
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, name), str):
+            return Path(cached)
+    try:
+        # Asking fails at once without a network, where a download retries for half a minute.
+        for name in names:
+            if huggingface_hub.file_exists(repository, name):
+                return Path(huggingface_hub.hf_hub_download(repository, name))
+    except Exception as error:  # the hub's HTTP client has errors of its own, and has changed
+        raise UnavailableError(f"Cannot download {repository}: {brief(error)}.") from error
+    raise UnavailableError(f"Cannot download {repository}: the hub offers no {names[0]} there.")
 
-    def fetched() -> Path:
-        try:
-            return fetch()
-        except Exception as error:  # the hub client and open_clip share no base class
-            raise UnavailableError(f"Cannot download {what}: {brief(error)}.") from error
 
+def load_from_hub(repository: str, names: Sequence[str], load: Callable[[Path], T]) -> T:
+    """Load a `hub_file`, and download it once more if the cached copy is broken."""
     for _ in range(2):
-        path = fetched()
+        path = hub_file(repository, *names)
         try:
             return load(path)
         except (SafetensorError, pickle.UnpicklingError, EOFError):
             path.resolve().unlink()
             path.unlink(missing_ok=True)
-    raise UnavailableError(f"The download of {what} is broken.")
+    raise UnavailableError(f"The download of {repository} is broken.")
 
 
 def fingerprint(network: torch.nn.Module) -> str:
