@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,16 @@ from vargen.models.loading import load_model, published_core
 from vargen.outputs import Generated, Output, check_output_type, convert_pixels, stack_images
 from vargen.png import Settings
 
+WARM_UP_STEPS = 4
 StepCallback = Callable[["VargenPipeline", int, int, dict[str, Any]], object]
 
 
 class VargenPipeline:
-    """A model on a device. Calls share no state, so threads may share a pipeline."""
+    """A model on a device. Threads may share a pipeline.
+
+    Attributes:
+        source: The model's name and the options that opened it, as pictures record them.
+    """
 
     def __init__(
         self, model: Model, device: str | torch.device = "auto", precision: str = "auto"
@@ -36,7 +42,7 @@ class VargenPipeline:
         self.model = model
         self.network = Network(model, choose_device(device), precision)
         self._asked_precision = precision
-        self._source: dict[str, Any] = {"model": model.name}
+        self.source: dict[str, Any] = {"model": model.name}
 
     @classmethod
     def from_pretrained(
@@ -63,8 +69,8 @@ class VargenPipeline:
         model = load_model(source, size=size, heads=heads, **parts)
         pipe = cls(model, device, resolved)
         pipe._asked_precision = precision
-        pipe._source |= {"size": size, "heads": heads}
-        pipe._source |= {key: str(path) for key, path in parts.items() if path is not None}
+        pipe.source |= {"size": size, "heads": heads}
+        pipe.source |= {key: str(path) for key, path in parts.items() if path is not None}
         return pipe
 
     @property
@@ -177,8 +183,8 @@ class VargenPipeline:
         def finish(done: Finished) -> Generated:
             text, negative = pairs[done.index // num_images_per_prompt]
             settings = Settings(
-                **self._source,
-                **dataclasses.asdict(sampling),
+                **self.source,
+                **vars(sampling),
                 prompt=None if isinstance(text, Tensor) else text,
                 negative_prompt=negative,
                 seed=seeds[done.index],
@@ -187,7 +193,6 @@ class VargenPipeline:
                 width=layout.columns * self.model.scale,
                 precision=self.precision,
                 device=self.device.type,
-                steps=done.stats.steps,
                 vargen_version=__version__,
             )
             image = None if output_type == "tokens" else self._pixels(done.tokens, output_type)
@@ -195,6 +200,16 @@ class VargenPipeline:
 
         watcher = on_step if on_progress or callback_on_step_end else None
         return map(finish, decode_all(decoder, map(job, range(count)), watcher))
+
+    def warm_up(self, prompt: str | int, **options: Any) -> None:
+        """Load all that is loaded lazily and take a few steps, so that the next call times true."""
+
+        def stop(progress: Progress) -> None:
+            if progress.step >= WARM_UP_STEPS:
+                raise InterruptedError
+
+        with suppress(InterruptedError):
+            self(prompt, on_progress=stop, **options)
 
     def decode(self, tokens: Tensor, output_type: str = "pil") -> Any:
         """Pixels for int64 `tokens` [images, rows, columns].

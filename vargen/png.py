@@ -42,7 +42,6 @@ class Settings:
     width: int
     precision: str
     device: str
-    steps: int
     vargen_version: str
     negative_prompt: str | None = None
     size: int | None = None

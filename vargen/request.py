@@ -110,7 +110,7 @@ def _seed_from(generator: Any) -> int:
 
 
 def choose_batch(batch_size: Any, count: int, network: Network, slots: int) -> int:
-    """Images in flight. By default their caches, `slots` long, take half of the free memory at most."""
+    """Images in flight. By default their caches take at most half of the free memory."""
     core = network.model.core
     value_bytes = 4 if network.precision == "fp32" else 2
     image_bytes = 2 * 2 * core.layers * core.kv_heads * core.head_size * slots * value_bytes

@@ -96,6 +96,7 @@ def decode_all(
             if not rows:
                 return
             while not (done := _finished_rows(decoder, rows)):
+                decoder.tune()
                 for _ in range(burst):
                     decoder.step()
                     step += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -53,9 +54,8 @@ class Decoder(ABC):
     def admit(self, row: int, job: Job) -> None:
         """Start an image in a row. Its first step, the prefill, commits position 0."""
         scores = self.engine.admit(row, job.conditioning)
-        self.noise.seed(row, job.seed)
         self.tokens[row] = self.settled[row] = self.processed[row] = 0
-        self.tokens[row, 0] = scores.choose(self.noise.shared(self.zeros(1))[row]).squeeze()
+        self.tokens[row, 0] = scores.choose(self.noise.seed(row, job.seed)).squeeze()
         self.steps[row] = self.settled[row, 0] = 1
         self.running[row] = self.layout.length > 1
         self.restart(row, job, scores)
@@ -66,6 +66,14 @@ class Decoder(ABC):
     @abstractmethod
     def step(self) -> None:
         """Advance every running image by one forward pass."""
+
+    def tune(self) -> Hashable:
+        """Called between steps, where it may read values back. A method may change its width.
+
+        Returns:
+            A name for the shapes of the steps that follow.
+        """
+        return None
 
     def run(self, feed: Feed) -> Scores:
         """Make the step's forward pass, and count it."""

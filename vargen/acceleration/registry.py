@@ -1,4 +1,4 @@
-"""Method strings, `NAME` or `NAME:key=value,key=value`, and the table that they are looked up in."""
+"""Method strings, `NAME` or `NAME:key=value,key=value`, and the table of methods."""
 
 from __future__ import annotations
 
@@ -35,6 +35,15 @@ class Option:
     limits: tuple[float, float] | None = None
     choices: tuple[str, ...] = ()
     pinned: Any = None
+
+    @property
+    def values(self) -> str:
+        """What it accepts, in words."""
+        if self.limits:
+            return "{} to {}".format(*self.limits)
+        return ", ".join(self.choices) or (
+            "true, false" if isinstance(self.default, bool) else "text"
+        )
 
     def parse(self, key: str, text: str) -> Any:
         """The value that `text` stands for."""

@@ -56,9 +56,7 @@ class Studio:
         return {
             "model": pipe.model.name,
             "weights": hashlib.sha256(matrix.float().numpy().tobytes()).hexdigest()[:16],
-            "parts": {
-                key: value for key, value in pipe._source.items() if key != "model" and value
-            },
+            "parts": {key: value for key, value in pipe.source.items() if key != "model" and value},
             "precision": pipe.precision,
             "device": pipe.device.type,
             "sampling": dataclasses.asdict(sampling),

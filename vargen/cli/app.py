@@ -9,12 +9,19 @@ from typing import Annotated, Any
 import typer
 
 import vargen
+from vargen.cli.audit import audit
+from vargen.cli.bench import bench
+from vargen.cli.compare import compare
 from vargen.cli.console import say
+from vargen.cli.generate import generate, info
+from vargen.cli.methods import methods
+from vargen.cli.models import models
 from vargen.cli.score import score
+from vargen.cli.train import train
 from vargen.errors import VargenError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (score,):
+for command in (generate, compare, bench, audit, score, models, methods, info, train):
     app.command()(command)
 
 
@@ -33,15 +40,18 @@ def _root(
     """Draw pictures with autoregressive models, fast, and measure what the speed costs."""
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    say(f"Warning: {message}", "yellow")
-
-
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. A user's mistake exits with 2 and no traceback."""
+    shown: set[str] = set()
+
+    def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            say(f"Warning: {message}", "yellow")
+
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = show_once
             app(arguments, prog_name="vargen")
     except VargenError as error:
         say(f"Error: {error}", "red")

@@ -64,9 +64,10 @@ class Noise:
         self.keys = torch.zeros_like(steps)
         self.kernel = load_kernel() if steps.device.type == "cpu" else None
 
-    def seed(self, row: int, seed: int) -> None:
-        """Give a row to a new image."""
+    def seed(self, row: int, seed: int) -> Tensor:
+        """Give a row to a new image. Returns the shared noise of its position 0, [vocab]."""
         self.keys[row] = _mix(torch.tensor(_wrap((seed + 1) * GOLDEN)))
+        return self._streams(self.keys[row], self.vocab_size, gumbel=True)
 
     def shared(self, positions: Tensor) -> Tensor:
         """The Gumbel noise that each position owns for good, [images, ..., vocab]."""

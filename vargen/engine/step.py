@@ -83,7 +83,7 @@ class Engine:
         self.certain[0] = 0
 
     def admit(self, row: int, conditioning: Conditioning) -> Scores:
-        """Give a row to a new image and run its prompt. Returns position 0's scores, [1, 1, vocab]."""
+        """Run a new image's prompt in a row. Returns position 0's scores, [1, 1, vocab]."""
         return self.score(self.prefill(row, conditioning), self.slots[None, :1])
 
     def step(self, feed: Feed) -> Scores:

@@ -2,10 +2,73 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
+import warnings
 from pathlib import Path
 
+from vargen.errors import VargenError, VargenWarning, quoted
 from vargen.images import find_images
+from vargen.models.words import split_words
+from vargen.prompts import decode_text, read_columns
+
+TABLES = {
+    f"{stem}{suffix}" for stem in ("metadata", "captions") for suffix in (".jsonl", ".csv", ".tsv")
+}
+COLUMNS = {
+    "file": ("file_name", "filename", "file", "image", "path"),
+    "text": ("text", "caption", "prompt"),
+}
 
 
 def captioned_images(folder: Path) -> list[tuple[Path, str]]:
-    return [(path, path.stem) for path in find_images(folder)]
+    """Every picture below `folder` with its caption.
+
+    A caption comes from a `metadata` or `captions` table, else from a `.txt` file of the same
+    name, else from the file's name without a trailing number, else from its folder's name.
+    """
+    paths = find_images(folder) if folder.is_dir() else []
+    if not paths:
+        raise VargenError(f"Found no pictures in {folder}. Name a folder of PNG or JPEG files.")
+    written = _tabled_captions(folder, {_key(path) for path in paths})
+    notes = {_key(path.with_suffix("")): path for path in folder.rglob("*.[tT][xX][tT]")}
+    for path in paths:
+        note = notes.get(_key(path.with_suffix(""))) or notes.get(_key(path))
+        if note and _key(path) not in written:
+            written[_key(path)] = decode_text(note.read_bytes(), note)
+    if written and (bare := [path for path in paths if _key(path) not in written]):
+        message = f"{len(bare)} pictures, such as {bare[0]}, have no caption: their names serve."
+        warnings.warn(message, VargenWarning, stacklevel=2)
+    pairs = [(path, written.get(_key(path), _name_caption(path))) for path in paths]
+    for path, caption in pairs:
+        if not split_words(caption):
+            raise VargenError(
+                f"The caption of {path} has no word. Write one, or remove the picture."
+            )
+    return [(path, " ".join(caption.split())) for path, caption in pairs]
+
+
+def _key(path: Path) -> str:
+    """macOS and Windows spell one file's name in more than one way."""
+    return unicodedata.normalize("NFC", path.as_posix()).casefold()
+
+
+def _tabled_captions(folder: Path, pictures: set[str]) -> dict[str, str]:
+    captions: dict[str, str] = {}
+    for table in sorted(path for path in folder.rglob("*") if path.name.lower() in TABLES):
+        for row in read_columns(table, COLUMNS):
+            key = _key(table.parent / row["file"].replace("\\", "/"))
+            if key not in pictures:
+                raise VargenError(
+                    f"{table} lists {quoted(row['file'])}, which is not a picture there. "
+                    "Correct the row or remove it."
+                )
+            captions[key] = f"{captions.get(key, '')} {row['text']}"
+    return captions
+
+
+def _name_caption(path: Path) -> str:
+    name = re.sub(r"[\s_-]*\(?\d+\)?$", "", path.stem)
+    if name.lower() in ("", "img", "image", "dsc"):
+        name = path.resolve().parent.name
+    return re.sub(r"[_-]", " ", name)

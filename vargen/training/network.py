@@ -63,7 +63,7 @@ class Generator(nn.Module):
         return self.core.head.weight + 0.25 * self.look_out(self.looks)
 
     def logits(self, words: Tensor, codes: Tensor) -> Tensor:
-        """Word ids [batch, words], -1 for none, and codes [batch, cells] -> [batch, cells, codes]."""
+        """Word ids [batch, words] (-1 pads) and codes [batch, cells] -> [batch, cells, vocab]."""
         present = (words >= 0).unsqueeze(-1)
         count = present.sum(1)
         total = (F.embedding(words.clamp(min=0), self.words) * present).sum(1)

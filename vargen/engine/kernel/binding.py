@@ -98,7 +98,7 @@ def _torch_launcher() -> int | None:
 
 @cache
 def load_kernel() -> Kernel | None:
-    """The kernel, or None if it was not built. `VARGEN_KERNEL` names an instruction set or `off`."""
+    """The kernel, or None if it was not built. `VARGEN_KERNEL` is an instruction set or `off`."""
     choice = os.environ.get("VARGEN_KERNEL")
     spec = importlib.util.find_spec(f"{__package__}._library")
     if choice == "off" or spec is None or spec.origin is None:

@@ -1,0 +1,73 @@
+"""A real transformer with random weights, small enough that its pictures can be enumerated."""
+
+import torch
+
+from vargen import VargenPipeline
+from vargen.models.base import Conditioning, Embedder, Model, Prefix
+from vargen.models.core import CoreConfig, Transformer
+from vargen.models.layout import Layout
+from vargen.models.rotary import sequence_rotations
+from vargen.sampling import Sampling
+from vargen.tokenizers.patches import PatchTokenizer
+
+
+class Toy(Model):
+    """A prompt has one token for each character, and its unconditional row is shorter."""
+
+    name, examples, scale = "toy", ("a", "bcd"), 2
+
+    def __init__(self, rows=2, columns=3, vocab=3, end_of_line=False, seed=0, sharp=0.5, **shape):
+        sizes = {
+            "width": 16,
+            "layers": 2,
+            "heads": 2,
+            "kv_heads": 1,
+            "head_size": 8,
+            "ffn_width": 24,
+        }
+        self.core = CoreConfig(vocab_size=vocab, **sizes | shape)
+        self.grid, self.end_of_line = (rows, columns), end_of_line
+        self.defaults = Sampling(guidance_scale=2.0, temperature=1.3)
+        generator = torch.Generator().manual_seed(seed)
+        self.weights = {}
+        for name, size in self.core.shapes().items():
+            values = torch.randn(size, generator=generator)
+            self.weights[name] = values / size[1] ** 0.5 if len(size) > 1 else 1 + values / 10
+        self.weights["head.weight"] *= 2 * sharp
+        self.table = torch.randn(vocab + 129, self.core.width, generator=generator)
+        self.codes, self.letters, self.newline = self.table.split([vocab, 128, 1])
+
+    def core_weights(self):
+        return iter(self.weights.items())
+
+    def layout(self, height=None, width=None):
+        return Layout(*self.grid, self.end_of_line)
+
+    def embedder(self, layout):
+        return Embedder(
+            layout, self.codes, end_of_line=self.newline[0] if self.end_of_line else None
+        )
+
+    def rotations(self, layout, prefix_length):
+        return sequence_rotations(prefix_length + layout.length, self.core.head_size, 100.0)
+
+    def prefix(self, text):
+        return Prefix(self.letters[list(text.encode())], torch.arange(len(text)), len(text))
+
+    def condition(self, prompt, negative, layout):
+        return Conditioning(len(prompt), lambda: (self.prefix(prompt), self.prefix("_")))
+
+    def load_tokenizer(self):
+        tokenizer = PatchTokenizer(self.core.vocab_size, self.scale, 4, 1)
+        tokenizer.codebook.normal_(generator=torch.Generator().manual_seed(0))
+        return tokenizer
+
+    def plain_core(self):
+        """The same core as a module, to be run with no engine and no cache."""
+        core = Transformer(self.core)
+        core.load_state_dict(self.weights)
+        return core.requires_grad_(False)
+
+
+def toy_pipeline(precision="fp32", **options):
+    return VargenPipeline(Toy(**options), device="cpu", precision=precision)

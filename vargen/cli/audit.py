@@ -1,0 +1,92 @@
+"""`vargen audit`."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Annotated
+
+import typer
+
+from vargen.cli import options
+from vargen.cli.console import print_json, print_table, progress_bars, say
+from vargen.limits import MOST_IMAGES
+from vargen.sampling import check_number
+
+
+def audit(
+    method: Annotated[
+        list[str] | None, typer.Option(help="The method to test; repeatable. Default: exact.")
+    ] = None,
+    num_images: Annotated[int, typer.Option("--num-images", "-n", help="Images in all.")] = 64,
+    seed: Annotated[int, typer.Option(help="Image i uses seed + i.")] = 0,
+    against: Annotated[
+        str | None, typer.Option(help="Score at this precision (fp32) to audit quantisation.")
+    ] = None,
+    prompts: options.PromptFile = None,
+    column: options.Column = None,
+    batch_size: options.BatchSize = None,
+    as_json: options.Json = False,
+    model: options.ModelName = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    size: options.Size = None,
+    heads: options.Heads = None,
+    tokenizer: options.Tokenizer = None,
+    text_encoder: options.TextEncoder = None,
+    guidance_scale: options.GuidanceScale = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    guidance_interval: options.GuidanceInterval = None,
+    negative_prompt: options.NegativePrompt = None,
+    height: options.Height = None,
+    width: options.Width = None,
+) -> None:
+    """Test whether a method samples from the model's distribution."""
+    arguments = dict(locals())
+    check_number("--num-images", num_images, 1, MOST_IMAGES, whole=True)
+
+    from vargen.acceleration import parse_method
+    from vargen.benchmark.audit import tally, verdict
+    from vargen.pipeline import VargenPipeline
+    from vargen.prompts import read_prompts
+
+    chosen = [parse_method(text).pinned() for text in method or ["exact"]]
+    listed = None if prompts is None else read_prompts(prompts, column)
+    pipe = options.open_pipeline(arguments)
+    judge = pipe if against is None else VargenPipeline(pipe.model, pipe.device, against)
+    texts = list(itertools.islice(itertools.cycle(listed or pipe.model.examples), num_images))
+    sampling = options.given(arguments, options.SAMPLING_KEYS)
+    rows = []
+    for one in chosen:
+        results = pipe.stream(
+            texts, method=one, seed=seed, batch_size=batch_size, output_type="tokens", **sampling
+        )
+        with progress_bars() as bars:
+            found = verdict(
+                tally(
+                    judge,
+                    texts[r.index],
+                    r.tokens,
+                    r.settings.seed,
+                    drawn_at=pipe.precision,
+                    **sampling,
+                )
+                for r in bars.track(results, total=num_images, description=one.name)
+            )
+        if not found.enough:
+            say("Warning: too little randomness for the p-values. Raise --num-images.", "yellow")
+        if as_json:
+            context = {"method": str(one), "model": pipe.model.name, "images": num_images}
+            precisions = {"precision": pipe.precision, "against": judge.precision}
+            print_json(context | precisions | dataclasses.asdict(found))
+        figures = (f"{found.z:+.2f}", f"{found.p_value:.3g}", f"{found.calibration_p:.3g}")
+        outcome = "no bias found" if found.passed else "BIASED"
+        rows.append((one, *figures, f"{found.forbidden} of {found.tokens}", outcome))
+    if not as_json:
+        print_table(("Method", "z", "p", "Calibration p", "Forbidden tokens", "Result"), rows)
+    say(
+        f"{num_images} images drawn at {pipe.precision}, scored at {judge.precision}. "
+        "Passing is evidence, not proof: a small bias needs more images to show."
+    )

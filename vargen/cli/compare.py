@@ -1,0 +1,79 @@
+"""`vargen compare`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vargen.cli import options
+from vargen.cli.console import print_json, print_table, progress_bars
+from vargen.cli.destination import Destination, slug
+from vargen.sampling import check_number
+
+MOST_METHODS = 40
+
+
+def compare(
+    prompt: Annotated[str, typer.Argument(help="Text, or a class name or id.")],
+    method: Annotated[
+        list[str] | None, typer.Option(help="A method to show; repeatable. Default: all.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Shared by all methods. Default: drawn.")] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A folder, or a .png, .jpg or .webp file.")
+    ] = Path(),
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+    model: options.ModelName = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    size: options.Size = None,
+    heads: options.Heads = None,
+    tokenizer: options.Tokenizer = None,
+    text_encoder: options.TextEncoder = None,
+    guidance_scale: options.GuidanceScale = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    guidance_interval: options.GuidanceInterval = None,
+    negative_prompt: options.NegativePrompt = None,
+    height: options.Height = None,
+    width: options.Width = None,
+) -> None:
+    """Draw one labelled sheet: the same seed under several methods, with steps and seconds."""
+    arguments = dict(locals())
+    destination = Destination(output, 1, overwrite)
+
+    from vargen.acceleration import method_names, parse_method
+    from vargen.benchmark.sheet import comparison_sheet
+    from vargen.request import list_seeds
+
+    chosen = [parse_method(text) for text in method or method_names()]
+    check_number("The number of methods", len(chosen), 1, MOST_METHODS, whole=True)
+    seed = list_seeds(seed, None, 1)[0]
+    pipe = options.open_pipeline(arguments)
+    sampling = options.given(arguments, options.SAMPLING_KEYS)
+    for one in chosen:  # refuse any option that does not suit the model before drawing
+        pipe.stream(prompt, method=one, seed=seed, **sampling)
+    pipe.warm_up(prompt, **sampling)
+    with progress_bars() as bars:
+        results = [
+            (one, next(pipe.stream(prompt, method=one, seed=seed, **sampling)))
+            for one in bars.track(chosen, description="Drawing")
+        ]
+    subject = pipe.model.describe(prompt)
+    title = f'"{subject}", seed {seed}: {pipe.model.name} on {pipe.device} ({pipe.precision})'
+    name = f"compare-{slug(subject)}-{seed}"
+    path = destination.save(comparison_sheet(title, results), 0, name, None)
+    rows = [
+        (str(one), one.guarantee, r.stats.steps, round(r.stats.seconds, 3)) for one, r in results
+    ]
+    if as_json:
+        for row in rows:
+            record = dict(zip(("method", "guarantee", "steps", "seconds"), row, strict=True))
+            print_json({"path": str(path), "prompt": prompt, "seed": seed} | record)
+    else:
+        print_table(("Method", "Guarantee", "Steps", "Seconds"), rows)
+        print(path)
