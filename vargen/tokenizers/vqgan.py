@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vargen.engine.kernel.binding import Kernel
+from vargen.engine.kernel.convolution import convolution_kernel, convolve
 from vargen.errors import VargenError
 from vargen.models.checkpoints import Checkpoint, Shapes, shapes_of
 from vargen.tokenizers.base import ImageTokenizer
@@ -49,6 +51,11 @@ class _Residual(nn.Module):
             change = conv(change)  # a step of its own, so that the norm's input is freed first
         return change.add_(self.nin_shortcut(x))
 
+    def fused(self, kernel: Kernel, x: Tensor) -> Tensor:
+        """`forward` for one image on the kernel. It overwrites `x`."""
+        change = convolve(kernel, x, self.conv1, self.norm1)
+        return convolve(kernel, change, self.conv2, self.norm2, onto=self.nin_shortcut(x))
+
 
 class _Attention(nn.Module):
     def __init__(self, channels: int) -> None:
@@ -69,6 +76,10 @@ class _Upsample(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
+
+    def fused(self, kernel: Kernel, x: Tensor) -> Tensor:
+        """`forward` for one image on the kernel."""
+        return convolve(kernel, x, self.conv, upsample=True)
 
 
 class _Downsample(nn.Module):
@@ -107,14 +118,21 @@ class _Coder(nn.Module):
             self.conv_blocks.append(level)
         self.norm_out = _Norm(widths[-1])
         self.conv_out = _conv(widths[-1], 3 if decodes else latent)
-        body = [self.mid, *steps] if decodes else [*steps, self.mid]
+        body = [*self.mid, *steps] if decodes else [*steps, *self.mid]
         # One flat list, so that each activation is freed as soon as the next exists.
-        self._steps = [self.conv_in, *body, self.norm_out, nn.SiLU(inplace=True), self.conv_out]
+        self._steps = [self.conv_in, *body]
 
     def forward(self, x: Tensor) -> Tensor:
         for step in self._steps:
             x = step(x)
-        return x
+        x = F.silu(self.norm_out(x), inplace=True)
+        return self.conv_out(x)
+
+    def fused(self, kernel: Kernel, x: Tensor) -> Tensor:
+        """`forward` for one image, with the costly steps on the kernel."""
+        for step in self._steps:
+            x = step.fused(kernel, x) if isinstance(step, _Residual | _Upsample) else step(x)
+        return convolve(kernel, x, self.conv_out, self.norm_out)
 
 
 @dataclass(frozen=True)
@@ -180,12 +198,32 @@ class VQGAN(ImageTokenizer):
         self.decoder = self._read_half(decodes=True)
         self.encoder: nn.Module | None = None
 
-    def _read_half(self, decodes: bool) -> nn.Module:
+    def _read_half(self, decodes: bool) -> nn.Sequential:
         half = self._checkpoint.fill(self._shape.half(decodes), ignore=("",))
         return half.to(self.codebook.device, self.codebook.dtype)
 
+    def kernel(self) -> Kernel | None:
+        """The CPU kernel, if `decode` would run on it now. It computes no gradients."""
+        learns = torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())
+        suits = self.codebook.is_cpu and self.codebook.dtype == torch.float32
+        return convolution_kernel() if suits and not learns else None
+
     def decode(self, codes: Tensor) -> Tensor:
-        return self.decoder(F.embedding(codes, self.codebook).permute(0, 3, 1, 2))
+        kernel = self.kernel()
+        if kernel is None or not len(codes):
+            return self.decode_plainly(codes)
+        widen, coder = self.decoder
+        assert isinstance(coder, _Coder)
+        images = self.code_map(codes).split(1)
+        return torch.cat([coder.fused(kernel, widen(image)) for image in images])
+
+    def decode_plainly(self, codes: Tensor) -> Tensor:
+        """`decode` with torch's own convolutions and norms."""
+        return self.decoder(self.code_map(codes))
+
+    def code_map(self, codes: Tensor) -> Tensor:
+        """[images, rows, columns] -> the decoder's input, [images, code size, rows, columns]."""
+        return F.embedding(codes, self.codebook).permute(0, 3, 1, 2)
 
     def latents(self, pixels: Tensor) -> Tensor:
         """[images, 3, H, W] -> [images, code size, rows, columns], before quantising."""
