@@ -87,14 +87,16 @@ class Decoder(ABC):
         self.tokens.scatter_(1, index, tokens)
         self.settled.scatter_(1, index, self.steps[:, None].expand_as(index))
 
+    def sample_next(self, position: Tensor) -> None:
+        """One step of plain sampling: commit `position` [images, 1], given all before it."""
+        running, last = self.running[:, None], (position - 1).clamp(min=0)
+        scores = self.run(Feed(self.tokens.gather(1, last), last, running))
+        self.commit(position, scores.choose(self.noise.shared(position)), running)
+
 
 class PlainDecoder(Decoder):
     """One token a step."""
 
     def step(self) -> None:
-        position = self.steps[:, None].clone()
-        running = self.running[:, None]
-        last = (position - 1).clamp(min=0)
-        scores = self.run(Feed(self.tokens.gather(1, last), last, running))
-        self.commit(position, scores.choose(self.noise.shared(position)), running)
+        self.sample_next(self.steps[:, None].clone())
         self.running &= self.steps < self.layout.length

@@ -14,6 +14,7 @@ from vargen.acceleration.grouped import Grouped
 from vargen.acceleration.jacobi import COUPLINGS, INITS
 from vargen.acceleration.lantern import Additive, Multiplicative
 from vargen.acceleration.locality import LocalityDecoder
+from vargen.acceleration.paced import PacedDecoder
 from vargen.acceleration.registry import Guarantee, MethodType, Option, register_method
 from vargen.acceleration.speculative import JacobiTree, SpeculativeDecoder, TreeDrafts
 from vargen.acceleration.staggered import StaggeredDecoder
@@ -24,24 +25,13 @@ MOST_WINDOW = 256
 WINDOW = Option(16, "inputs per step: the last committed token and the drafts", (1, MOST_WINDOW))
 COUPLING = Option("independent", "how drafts are redrawn between steps", choices=COUPLINGS)
 INIT = Option("random", "the first guess at a position", choices=INITS)
-BEST_INIT = replace(INIT, default="sample-above")
+BEST_INIT = replace(INIT, default="sample-left")
 BRANCHES = Option(1, "candidates at the rejection point; 1 is a plain chain", (1, 16))
 DEPTH = Option(3, "positions that each side branch covers", (1, 16))
 DRAFT = Option(None, "a smaller model with the same tokenizer, to draft in place of Jacobi")
 NEIGHBOURS = Option(None, "nearest codes that may lend mass; scales with the codebook", (0, 2**20))
 LAG = Option(8, "tokens that a row holds before the next row opens", (1, 4096))
 JACOBI = {"window": WINDOW, "coupling": COUPLING, "init": INIT}
-
-
-def _speculate(
-    setup: Setup, acceptance: Acceptance, paths: list[Path], coupling: str, init: str
-) -> Decoder:
-    drafts: Callable[[SpeculativeDecoder], TreeDrafts]
-    if setup.drafter is None:
-        drafts = partial(JacobiTree, coupling=coupling, init=init)
-    else:
-        drafts = partial(ModelDrafts, setup=setup.drafter)
-    return SpeculativeDecoder(setup, paths, drafts, acceptance)
 
 
 def register_rule(
@@ -75,16 +65,22 @@ def register_rule(
         **own: Any,
     ) -> Decoder:
         paths = shape(window) if shape else forked(window, branches, depth)
-        return _speculate(setup, rule(setup, **own), paths, coupling, init)
+        drafts: Callable[[SpeculativeDecoder], TreeDrafts]
+        if setup.drafter is None:
+            drafts = partial(JacobiTree, coupling=coupling, init=init)
+        else:
+            drafts = partial(ModelDrafts, setup=setup.drafter)
+        return SpeculativeDecoder(setup, paths, drafts, rule(setup, **own))
 
     register_method(MethodType(name, label or name, guarantee, build, JACOBI | (options or {})))
 
 
 def _exact(setup: Setup, window: int | None, init: str, branches: int, depth: int) -> Decoder:
+    shape = partial(forked, branches=branches, depth=depth)
+    drafts = partial(JacobiTree, coupling="gumbel", init=init)
     if window is None:
-        # A GPU verifies dozens of tokens for the price of one; a CPU only a few.
-        window = max(2, 4 // setup.batch_size) if setup.network.device.type == "cpu" else 32
-    return _speculate(setup, SeedChoice(setup), forked(window, branches, depth), "gumbel", init)
+        return PacedDecoder(setup, shape, drafts)
+    return SpeculativeDecoder(setup, shape(window), drafts, SeedChoice(setup))
 
 
 def _zipar(setup: Setup, window: int, adaptive: bool, first_row_alone: bool) -> Decoder:
@@ -99,7 +95,9 @@ register_method(
         "seed-identical",
         _exact,
         {
-            "window": replace(WINDOW, default=None, pinned=16),
+            "window": replace(
+                WINDOW, default=None, pinned=16, help="inputs per step; by default the fastest"
+            ),
             "init": BEST_INIT,
             "branches": BRANCHES,
             "depth": DEPTH,

@@ -130,7 +130,7 @@ class JacobiTree(TreeDrafts):
 
     def __init__(self, decoder: SpeculativeDecoder, coupling: str, init: str) -> None:
         super().__init__(decoder)
-        self.jacobi = JacobiDrafts(decoder, decoder.tree.spine, coupling, init)
+        self.jacobi = JacobiDrafts(decoder, decoder.tree.size, coupling, init)
 
     def restart(self, row: int, job: Job, first: Scores) -> None:
         self.jacobi.restart(row, first)

@@ -10,6 +10,7 @@ from vargen.engine.backend import Backend, Inputs, checked_weights
 from vargen.engine.kernel import binding
 from vargen.engine.kernel.binding import LANES, PANEL, Kernel, check_status
 from vargen.engine.kernel.matrices import describe, padded_vector, quantise, round_up
+from vargen.engine.weight_cache import cached_weights
 from vargen.models.base import Model
 
 
@@ -36,7 +37,7 @@ class Int8Backend(Backend):
     def __init__(self, model: Model, kernel: Kernel) -> None:
         config = self.config = model.core
         self.kernel = kernel
-        tensors = self.tensors = quantise_model(model)
+        tensors = self.tensors = cached_weights(model, quantise_model)
 
         def matrix(name: str) -> binding.Matrix:
             parts = tensors[f"{name}.values"], tensors[f"{name}.scales"]

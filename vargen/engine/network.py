@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable
 from functools import cached_property
@@ -12,6 +11,7 @@ import psutil
 import torch
 
 from vargen.engine.backend import Backend, TorchBackend
+from vargen.engine.graphs import Execution
 from vargen.engine.int8 import Int8Backend
 from vargen.engine.kernel.binding import load_kernel
 from vargen.errors import VargenError, VargenWarning, unknown
@@ -59,7 +59,7 @@ def device_memory(device: torch.device) -> tuple[int, int]:
 
 def check_fits(name: str, core: CoreConfig, device: torch.device, precision: str) -> None:
     """Refuse weights that exceed the device's memory, and warn if they exceed what is free."""
-    needed = sum(map(math.prod, core.shapes().values())) * BYTES_PER_WEIGHT[precision]
+    needed = core.parameters * BYTES_PER_WEIGHT[precision]
     free, total = device_memory(device)
     if needed <= free:
         return
@@ -81,6 +81,7 @@ class Network:
         self.model, self.device = model, device
         self.precision = choose_precision(precision, device)
         check_fits(model.name, model.core, device, self.precision)
+        self.execution = Execution.choose(device)
         self._derived: dict[Any, Any] = {}
 
     @cached_property
@@ -92,7 +93,10 @@ class Network:
 
     def embedder(self, layout: Layout) -> Embedder:
         """The model's embedder, on the device."""
-        return self.derived("embedder", layout, lambda: self.model.embedder(layout).to(self.device))
+        dtype = torch.float32 if self.device.type == "mps" else None  # older Macs have no bf16
+        return self.derived(
+            "embedder", layout, lambda: self.model.embedder(layout).to(dtype=dtype).to(self.device)
+        )
 
     def derived(self, kind: str, key: Any, make: Callable[[], T]) -> T:
         """Something costly made from the model. The latest of each kind is kept between calls."""

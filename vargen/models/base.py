@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -93,6 +94,7 @@ class Model(ABC):
         grid: Rows and columns of cells at its default size.
         scale: Pixels along the side of a cell.
         truncates_pixels: Whether its authors truncate to bytes; otherwise they round.
+        weight_files: The files that the core's weights come from; they key the int8 cache.
     """
 
     name: str
@@ -102,6 +104,7 @@ class Model(ABC):
     grid: tuple[int, int]
     scale: int
     truncates_pixels: bool = False
+    weight_files: Sequence[Path] = ()
 
     @abstractmethod
     def core_weights(self) -> Iterator[tuple[str, Tensor]]:

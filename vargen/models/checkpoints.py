@@ -38,11 +38,14 @@ class Checkpoint(Mapping[str, Tensor]):
 
     Attributes:
         source: What messages call it.
+        files: Where its tensors lie.
         shapes: Every tensor's shape, known without reading data.
     """
 
-    def __init__(self, source: str, weights: Mapping[str, Weight]) -> None:
-        self.source = source
+    def __init__(
+        self, source: str, weights: Mapping[str, Weight], files: Sequence[Path] = ()
+    ) -> None:
+        self.source, self.files = source, files
         self.shapes = {key: weight.shape for key, weight in weights.items()}
         self._weights = weights
 
@@ -100,7 +103,9 @@ class Checkpoint(Mapping[str, Tensor]):
     def renamed(self, rename: Callable[[str], str | None]) -> Checkpoint:
         """The same tensors under other keys. Those renamed to None are left out."""
         pairs = ((rename(key), weight) for key, weight in self._weights.items())
-        return Checkpoint(self.source, {key: weight for key, weight in pairs if key is not None})
+        return Checkpoint(
+            self.source, {key: weight for key, weight in pairs if key is not None}, self.files
+        )
 
     def under(self, prefix: str) -> Checkpoint:
         """The tensors whose keys start with `prefix`, without it."""
@@ -177,7 +182,7 @@ def open_checkpoint(path: Path, prefixes: tuple[str, ...] = ("",)) -> Checkpoint
         if missing := [shard.name for shard in files if not shard.exists()]:
             raise VargenError(f"{file.parent} lacks {_some(missing)}. Finish the download.")
     weights = {key: weight for shard in files for key, weight in index_file(shard).items()}
-    return Checkpoint(str(path), weights).renamed(lambda key: _TRAINING_PREFIX.sub("", key))
+    return Checkpoint(str(path), weights, files).renamed(lambda key: _TRAINING_PREFIX.sub("", key))
 
 
 def weight_files(folder: Path) -> list[Path]:

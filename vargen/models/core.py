@@ -6,6 +6,7 @@ position gets, is the family's business.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -37,6 +38,11 @@ class CoreConfig:
     norm_eps: float = 1e-5
     head_width: int = 0
     head_bias: bool = False
+
+    @property
+    def parameters(self) -> int:
+        """How many weights it has."""
+        return sum(map(math.prod, self.shapes().values()))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of each of the core's weights."""

@@ -101,6 +101,7 @@ class LlamaFamily(Model):
         self, name: str, backbone: Backbone, checkpoint: Checkpoint, text: Vocabulary
     ) -> None:
         self.name, self.backbone, self.checkpoint, self.text = name, backbone, checkpoint, text
+        self.weight_files = checkpoint.files
 
     def core_weights(self) -> Iterator[tuple[str, Tensor]]:
         """All but the head, which each family adds."""

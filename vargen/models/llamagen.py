@@ -86,7 +86,7 @@ class LlamaGen(Model):
     def __init__(self, name: str, checkpoint: Checkpoint, core: CoreConfig, canvas: Canvas) -> None:
         self.name, self.core = name, core
         self.grid, self.scale = (canvas.side, canvas.side), canvas.scale
-        self.checkpoint = checkpoint
+        self.checkpoint, self.weight_files = checkpoint, checkpoint.files
         self._load_tokenizer = canvas.load_tokenizer
 
     def core_weights(self) -> Iterator[tuple[str, Tensor]]:
