@@ -7,7 +7,9 @@ from family_kit import read_case, save_case, save_small_vq
 from vargen import VargenError
 from vargen.benchmark.speed_decoder import time_decoder
 from vargen.engine.kernel.convolution import convolution_kernel
+from vargen.models.random_models import random_checkpoint
 from vargen.tokenizers.loading import load_tokenizer
+from vargen.tokenizers.vqgan import VQGAN, VQShape
 
 needs_kernel = pytest.mark.skipif(convolution_kernel() is None, reason="needs the CPU kernel")
 
@@ -53,6 +55,13 @@ def test_the_kernel_decodes_any_grid_in_any_batch(tmp_path, grid):
     torch.testing.assert_close(pixels, plain, rtol=0, atol=1e-3)
     with ThreadPoolExecutor(2) as pool:
         assert torch.equal(torch.cat(list(pool.map(tokenizer.decode, codes.split(1)))), pixels)
+
+
+def test_a_latent_size_that_the_kernel_cannot_take_still_decodes():
+    tokenizer = VQGAN(random_checkpoint(VQShape((32, 64), blocks=1, latent=12, codes=256).shapes()))
+    codes = random_codes(1, 4, 4)
+    plain = tokenizer.decode_plainly(codes)
+    torch.testing.assert_close(tokenizer.decode(codes), plain, rtol=0, atol=2e-4)
 
 
 def test_gradients_reach_a_decoder_that_is_being_tuned(tmp_path):

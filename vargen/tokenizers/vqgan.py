@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vargen.engine.kernel.binding import Kernel
+from vargen.engine.kernel.binding import PANEL, Kernel
 from vargen.engine.kernel.convolution import convolution_kernel, convolve
 from vargen.errors import VargenError
 from vargen.models.checkpoints import Checkpoint, Shapes, shapes_of
@@ -23,6 +23,13 @@ _GROUPS = 32
 
 def _conv(inputs: int, outputs: int, size: int = 3) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, padding=size // 2)
+
+
+def _pointwise(conv: nn.Module, x: Tensor) -> Tensor:
+    """A 1x1 convolution as a matrix product: torch picks its convolution by the thread count."""
+    if not isinstance(conv, nn.Conv2d):
+        return conv(x)
+    return F.linear(x.permute(0, 2, 3, 1), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
 
 
 class _Norm(nn.GroupNorm):
@@ -54,7 +61,8 @@ class _Residual(nn.Module):
     def fused(self, kernel: Kernel, x: Tensor) -> Tensor:
         """`forward` for one image on the kernel. It overwrites `x`."""
         change = convolve(kernel, x, self.conv1, self.norm1)
-        return convolve(kernel, change, self.conv2, self.norm2, onto=self.nin_shortcut(x))
+        shortcut = _pointwise(self.nin_shortcut, x)
+        return convolve(kernel, change, self.conv2, self.norm2, onto=shortcut)
 
 
 class _Attention(nn.Module):
@@ -67,6 +75,15 @@ class _Attention(nn.Module):
         normed = self.norm(x)
         q, k, v = (part(normed).flatten(2).mT[:, None] for part in (self.q, self.k, self.v))
         return x + self.proj_out(F.scaled_dot_product_attention(q, k, v)[:, 0].mT.reshape(x.shape))
+
+    def fused(self, kernel: Kernel, x: Tensor) -> Tensor:
+        """`forward` for one image. Channels last, the norm would vary with the thread count."""
+        norm = self.norm
+        normed = F.group_norm(x.contiguous(), _GROUPS, norm.weight, norm.bias, norm.eps)
+        normed = normed.contiguous(memory_format=torch.channels_last)
+        q, k, v = (_pointwise(f, normed).flatten(2).mT[:, None] for f in (self.q, self.k, self.v))
+        mixed = F.scaled_dot_product_attention(q, k, v)[:, 0].mT.reshape(x.shape)
+        return x + _pointwise(self.proj_out, mixed)
 
 
 class _Upsample(nn.Module):
@@ -89,6 +106,9 @@ class _Downsample(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv(F.pad(x, (0, 1, 0, 1)))
+
+
+_Fusable = _Residual | _Attention | _Upsample
 
 
 class _Coder(nn.Module):
@@ -130,8 +150,9 @@ class _Coder(nn.Module):
 
     def fused(self, kernel: Kernel, x: Tensor) -> Tensor:
         """`forward` for one image, with the costly steps on the kernel."""
-        for step in self._steps:
-            x = step.fused(kernel, x) if isinstance(step, _Residual | _Upsample) else step(x)
+        x = self.conv_in(x) if x.shape[1] % PANEL else convolve(kernel, x, self.conv_in)
+        for step in self._steps[1:]:
+            x = step.fused(kernel, x) if isinstance(step, _Fusable) else step(x)
         return convolve(kernel, x, self.conv_out, self.norm_out)
 
 
@@ -215,7 +236,7 @@ class VQGAN(ImageTokenizer):
         widen, coder = self.decoder
         assert isinstance(coder, _Coder)
         images = self.code_map(codes).split(1)
-        return torch.cat([coder.fused(kernel, widen(image)) for image in images])
+        return torch.cat([coder.fused(kernel, _pointwise(widen, image)) for image in images])
 
     def decode_plainly(self, codes: Tensor) -> Tensor:
         """`decode` with torch's own convolutions and norms."""
