@@ -13,9 +13,11 @@ from torch import Tensor
 
 from vargen import __version__, request
 from vargen.acceleration import Method, parse_method
-from vargen.acceleration.batching import Finished, Progress, decode_all
+from vargen.acceleration.batching import Batcher, Finished, Progress
 from vargen.acceleration.decoder import Job
-from vargen.devices import choose_device
+from vargen.acceleration.stepping import IdleStepper
+from vargen.devices import choose_device, free_memory
+from vargen.engine.graphs import Execution
 from vargen.engine.network import Network, check_fits, choose_precision
 from vargen.engine.step import Setup
 from vargen.errors import VargenError
@@ -37,10 +39,17 @@ class VargenPipeline:
     """
 
     def __init__(
-        self, model: Model, device: str | torch.device = "auto", precision: str = "auto"
+        self,
+        model: Model,
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        *,
+        compile: bool = False,
+        cuda_graphs: bool = True,
     ) -> None:
         self.model = model
-        self.network = Network(model, choose_device(device), precision)
+        self._compile, self._cuda_graphs = compile, cuda_graphs
+        self._place(choose_device(device), precision)
         self._asked_precision = precision
         self.source: dict[str, Any] = {"model": model.name}
 
@@ -51,6 +60,8 @@ class VargenPipeline:
         *,
         device: str | torch.device = "auto",
         precision: str = "auto",
+        compile: bool = False,
+        cuda_graphs: bool = True,
         size: int | None = None,
         heads: int | None = None,
         tokenizer: str | Path | None = None,
@@ -60,6 +71,8 @@ class VargenPipeline:
 
         Args:
             precision: `auto`, `fp32`, `bf16`, `fp16` or `int8` (CPU only).
+            compile: Fuse each step's small operations with `torch.compile`. Slow to start.
+            cuda_graphs: On CUDA, replay each step as a graph. False runs it eagerly.
         """
         device = choose_device(device)
         resolved = choose_precision(precision, device)
@@ -67,7 +80,7 @@ class VargenPipeline:
             check_fits(str(source), core, device, resolved)
         parts = {"tokenizer": tokenizer, "text_encoder": text_encoder}
         model = load_model(source, size=size, heads=heads, **parts)
-        pipe = cls(model, device, resolved)
+        pipe = cls(model, device, resolved, compile=compile, cuda_graphs=cuda_graphs)
         pipe._asked_precision = precision
         pipe.source |= {"size": size, "heads": heads}
         pipe.source |= {key: str(path) for key, path in parts.items() if path is not None}
@@ -89,9 +102,14 @@ class VargenPipeline:
         device = self.device if device is None else choose_device(device)
         asked = precision or self._asked_precision
         if (device, resolved := choose_precision(asked, device)) != (self.device, self.precision):
-            self.network = Network(self.model, device, resolved)
+            self._place(device, resolved)
         self._asked_precision = asked
         return self
+
+    def release(self) -> None:
+        """Free the cache and graphs that the last call left for the next. The weights stay."""
+        self._idle.take()
+        free_memory(self.device)
 
     def __call__(self, prompt: Any = None, **options: Any) -> Output:
         """Draw images and return them in order. The arguments are those of `stream`."""
@@ -134,7 +152,7 @@ class VargenPipeline:
             output_type: `pil`, `np`, `pt`, or `tokens` to skip the pixels.
             callback_on_step_end: Gets (pipeline, step, step, state) as in diffusers. The state has
                 `indices`, `tokens` and `settled` of the images in flight. Raise to stop.
-            on_progress: A cheaper callback after each step.
+            on_progress: A cheaper callback after each step; its `images_done` never stalls a GPU.
         """
         check_output_type(output_type)
         chosen = parse_method(method)
@@ -155,19 +173,22 @@ class VargenPipeline:
 
         networks = [self.network] + ([self._drafter(chosen.draft, layout)] if chosen.draft else [])
         conditionings = [_condition_all(network.model, pairs, layout) for network in networks]
-        lengths = [max(one.length for one in each) for each in conditionings]
+        lengths = [
+            request.prefix_slots(max(one.length for one in each), self.device)
+            for each in conditionings
+        ]
         if output_type != "tokens":
             _ = self.model.tokenizer  # if it is missing, say so before the long part
         _ = self.network.backend  # free memory is measured once the weights are in
-        batch = request.choose_batch(batch_size, count, self.network, lengths[0] + layout.length)
+        batch = request.choose_batch(
+            batch_size, count, self.network, lengths[0] + layout.length, self._idle.cache_bytes
+        )
         setup, *draft = (
             Setup(network, layout, sampling, batch, length)
             for network, length in zip(networks, lengths, strict=True)
         )
-        with torch.inference_mode():
-            decoder = chosen.decoder(
-                dataclasses.replace(setup, drafter=draft[0]) if draft else setup
-            )
+        if draft:
+            setup = dataclasses.replace(setup, drafter=draft[0])
 
         def job(index: int) -> Job:
             own, *drafting = (each[index // num_images_per_prompt] for each in conditionings)
@@ -199,7 +220,7 @@ class VargenPipeline:
             return Generated(done.index, image, done.tokens, done.settled, done.stats, settings)
 
         watcher = on_step if on_progress or callback_on_step_end else None
-        return map(finish, decode_all(decoder, map(job, range(count)), watcher))
+        return Batcher(chosen, setup, map(job, range(count)), self._idle).run(finish, watcher)
 
     def warm_up(self, prompt: str | int, **options: Any) -> None:
         """Load all that is loaded lazily and take a few steps, so that the next call times true."""
@@ -230,6 +251,11 @@ class VargenPipeline:
                 f"tokens must be from 0 to {vocab - 1}, the codes of {self.model.name}."
             )
         return stack_images([self._pixels(grid, output_type) for grid in tokens])
+
+    def _place(self, device: torch.device, precision: str) -> None:
+        self.network = Network(self.model, device, precision)
+        self.network.execution = Execution.choose(device, self._compile, self._cuda_graphs)
+        self._idle = IdleStepper()  # here, as on the network it would form a reference cycle
 
     def _pixels(self, grid: Tensor, output_type: str) -> Any:
         """One image at a time: memory stays flat, and pixels do not depend on the batch."""

@@ -19,6 +19,7 @@ from vargen.sampling import check_number
 
 DEFAULT_BATCH = {"cpu": 8, "mps": 8}
 GPU_BATCH = 32
+PREFIX_BUCKET = 64
 
 
 def _check_text(kind: str, text: Any) -> str:
@@ -109,19 +110,37 @@ def _seed_from(generator: Any) -> int:
     return int(torch.randint(2**31, (), generator=generator, device=generator.device))
 
 
-def choose_batch(batch_size: Any, count: int, network: Network, slots: int) -> int:
-    """Images in flight. By default their caches take at most half of the free memory."""
-    core = network.model.core
+def prefix_slots(length: int, device: torch.device) -> int:
+    """Slots for a prompt. On CUDA they come in buckets, so that most prompts share a graph."""
+    return length + -length % PREFIX_BUCKET if device.type == "cuda" else length
+
+
+def choose_batch(batch_size: Any, count: int, network: Network, slots: int, held: int = 0) -> int:
+    """Rows for images in flight. By default their caches take at most half of the free memory.
+
+    On CUDA it is a power of two where it can be, so that most calls share a graph.
+
+    Args:
+        held: Bytes that will be freed or reused.
+    """
+    core, device = network.model.core, network.device
     value_bytes = 4 if network.precision == "fp32" else 2
     image_bytes = 2 * 2 * core.layers * core.kv_heads * core.head_size * slots * value_bytes
-    free, total = device_memory(network.device)
+    free, total = device_memory(device)
+    bucketed = device.type == "cuda"
+    if bucketed:
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    room = max(1, (free + held) // 2 // image_bytes)
+    rows = count
+    if bucketed:
+        rows, room = 1 << (count - 1).bit_length(), 1 << room.bit_length() - 1
     if batch_size is None:
-        usual = DEFAULT_BATCH.get(network.device.type, GPU_BATCH)
-        return max(1, min(usual, count, free // 2 // image_bytes))
-    batch = min(count, check_number("batch_size", batch_size, 1, MOST_BATCH, whole=True))
+        return min(DEFAULT_BATCH.get(device.type, GPU_BATCH), rows, room)
+    asked = check_number("batch_size", batch_size, 1, MOST_BATCH, whole=True)
+    batch = min(asked, rows if rows <= room else count)
     if batch * image_bytes > total:
         raise VargenError(
             f"A batch of {batch} needs {batch * image_bytes / 1e9:.1f} GB of cache, and "
-            f"{network.device} has {total / 1e9:.1f} GB. Lower or omit batch_size."
+            f"{device} has {total / 1e9:.1f} GB. Lower or omit batch_size."
         )
     return batch

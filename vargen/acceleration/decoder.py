@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vargen.engine.noise import Noise
+from vargen.engine.host_noise import make_noise
 from vargen.engine.scores import Scores
 from vargen.engine.step import Engine, Feed, Setup
 from vargen.models.base import Conditioning
@@ -45,7 +45,7 @@ class Decoder(ABC):
         self.tokens, self.settled = (self.zeros(self.layout.length + 1) for _ in range(2))
         self.steps, self.processed = self.zeros(), self.zeros()
         self.running = self.zeros(dtype=torch.bool)
-        self.noise = Noise(self.steps, setup.network.model.core.vocab_size)
+        self.noise = make_noise(self.steps, setup.network.model.core.vocab_size)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         """New state, [images, *shape]."""
@@ -54,10 +54,13 @@ class Decoder(ABC):
     def admit(self, row: int, job: Job) -> None:
         """Start an image in a row. Its first step, the prefill, commits position 0."""
         scores = self.engine.admit(row, job.conditioning)
-        self.tokens[row] = self.settled[row] = self.processed[row] = 0
+        # Assigning a number to a single element would make the host wait for a GPU.
+        for state in (self.tokens, self.settled, self.processed):
+            state[row].zero_()
         self.tokens[row, 0] = scores.choose(self.noise.seed(row, job.seed)).squeeze()
-        self.steps[row] = self.settled[row, 0] = 1
-        self.running[row] = self.layout.length > 1
+        self.steps[row].fill_(1)
+        self.settled[row, 0].fill_(1)
+        self.running[row].fill_(self.layout.length > 1)
         self.restart(row, job, scores)
 
     def restart(self, row: int, job: Job, first: Scores) -> None:  # noqa: B027

@@ -47,7 +47,7 @@ class JacobiDrafts:
     def restart(self, row: int, first: Scores) -> None:
         """Forget a row's drafts."""
         self.known[row] = False
-        self.known[row, 0] = True
+        self.known[row, 0].fill_(True)
         self.beliefs[row, 0] = first.probs().flatten()
 
     def propose(self, lanes: Tensor, live: Tensor, fed: Tensor, shared: Tensor) -> Proposal:

@@ -28,7 +28,8 @@ def _identity(setup: Setup) -> str:
     processor = torch.cuda.get_device_name(network.device) if cuda else torch.get_num_threads()
     filters = (sampling.guided, sampling.top_k > 0, sampling.top_p < 1)
     machine = (platform.node(), network.device.type, processor, network.precision, __version__)
-    return repr((network.model.core, setup.layout, filters, machine))
+    running = (bool(network.execution.compiler), bool(network.execution.recorder))
+    return repr((network.model.core, setup.layout, filters, running, machine))
 
 
 class PacedDecoder(SpeculativeDecoder):

@@ -51,7 +51,7 @@ class StaggeredDecoder(Decoder):
 
     def restart(self, row: int, job: Job, first: Scores) -> None:
         self.counts[row] = 0
-        self.counts[row, 0] = 1
+        self.counts[row, 0].fill_(1)
         self.written[row] = False
         self.just_finished[row] = self.layout.columns == 1
         if self.drafts:
@@ -106,7 +106,7 @@ class StaggeredDecoder(Decoder):
         newest = self.row_numbers * layout.stride + self.counts - 1
         distance = (rows[..., None] - 1 - self.row_numbers).square()
         distance = distance + (layout.columns - self.counts[:, None]).square()
-        distance = distance.masked_fill(self.counts[:, None] == 0, torch.iinfo(torch.int64).max)
+        distance = distance.masked_fill(self.counts[:, None] == 0, 2 * (layout.length + 1) ** 2)
         source = torch.where(count > 0, rows, distance.argmin(-1))
         return self.tokens.gather(1, newest.gather(1, source))
 

@@ -59,6 +59,7 @@ def bench(
     model: options.ModelName = None,
     device: options.Device = None,
     precision: options.Precision = None,
+    compile: options.Compile = None,
     size: options.Size = None,
     heads: options.Heads = None,
     tokenizer: options.Tokenizer = None,

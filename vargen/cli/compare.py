@@ -29,6 +29,7 @@ def compare(
     model: options.ModelName = None,
     device: options.Device = None,
     precision: options.Precision = None,
+    compile: options.Compile = None,
     size: options.Size = None,
     heads: options.Heads = None,
     tokenizer: options.Tokenizer = None,

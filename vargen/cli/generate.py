@@ -41,6 +41,7 @@ def generate(
     model: options.ModelName = None,
     device: options.Device = None,
     precision: options.Precision = None,
+    compile: options.Compile = None,
     size: options.Size = None,
     heads: options.Heads = None,
     tokenizer: options.Tokenizer = None,

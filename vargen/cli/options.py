@@ -27,6 +27,10 @@ ModelName = Annotated[
 ]
 Device = Annotated[str | None, _model(help="auto (the default), cpu, cuda, cuda:1 or mps.")]
 Precision = Annotated[str | None, _model(help="auto (the default), fp32, bf16, fp16 or int8.")]
+Compile = Annotated[
+    bool | None,
+    _model("--compile/--eager", help="Add torch.compile (slow to start), or drop CUDA graphs."),
+]
 Size = Annotated[int | None, _model(help="Pixels, for a checkpoint whose name does not tell.")]
 Heads = Annotated[int | None, _model(help="Attention heads, for an unpublished width.")]
 Tokenizer = Annotated[str | None, _model(help="An image tokenizer in place of the model's own.")]
@@ -82,5 +86,8 @@ def open_pipeline(arguments: dict[str, Any]) -> VargenPipeline:
             "dim",
         )
     return VargenPipeline.from_pretrained(
-        "mini" if model is None else model, **given(arguments, MODEL_KEYS)
+        "mini" if model is None else model,
+        compile=arguments.get("compile") is True,
+        cuda_graphs=arguments.get("compile") is not False,
+        **given(arguments, MODEL_KEYS),
     )

@@ -76,7 +76,8 @@ class TorchBackend(Backend):
         self.config, self.device, self.cache_dtype = model.core, device, dtype
         with torch.device("meta"):
             self.core = Transformer(model.core)
-        weights = {name: weight.to(device, dtype) for name, weight in checked_weights(model)}
+        # Cast on the host: a checkpoint may be in bf16, which older Macs do not have.
+        weights = {name: weight.to(dtype).to(device) for name, weight in checked_weights(model)}
         self.core.load_state_dict(weights, assign=True)
         self.core.requires_grad_(False)
 
@@ -87,15 +88,19 @@ class TorchBackend(Backend):
 
     def forward(self, inputs: Inputs, cache: Tensor) -> Tensor:
         config, spare = self.config, cache.shape[-2] - 1
-        slots = torch.where(inputs.active, inputs.slots, spare)
-        slots = slots[:, None, :, None].expand(-1, config.kv_heads, -1, config.head_size)
+        slots = torch.where(inputs.active, inputs.slots, spare)[:, None, None]
+        count = torch.arange(max(cache.shape[:4]), device=cache.device)
+        rows, kinds = count[: len(cache), None, None, None], count[:2, None, None]
+        heads = count[: config.kv_heads, None]
         # A large finite penalty, so that padding which sees nothing yields no NaN.
         penalty = torch.where(inputs.visible, 0.0, torch.finfo(self.cache_dtype).min / 2)
         penalty = penalty.to(self.cache_dtype).repeat(1, config.heads // config.kv_heads, 1)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            all_keys = cache[:, layer, 0].scatter_(2, slots, keys)
-            all_values = cache[:, layer, 1].scatter_(2, slots, values)
+            # Into the cache itself: torch.compile copies all of it for a write into a view.
+            index = (rows, count[layer : layer + 1], kinds, heads, slots)
+            cache.index_put_(index, torch.stack((keys, values), dim=1))
+            all_keys, all_values = cache[:, layer].unbind(1)
             # Heads that share keys line up as extra queries, so the cache is never copied.
             stacked = queries.reshape(len(queries), config.kv_heads, -1, config.head_size)
             mixed = F.scaled_dot_product_attention(stacked, all_keys, all_values, penalty[:, None])

@@ -47,9 +47,9 @@ def _mix(z: Tensor) -> Tensor:
     return z
 
 
-def streams_in_torch(starts: Tensor, length: int, gumbel: bool) -> Tensor:
-    """int64 [...] -> float32 [..., length], uniform in (0, 1) or standard Gumbel."""
-    states = starts[..., None] + torch.arange(length, device=starts.device) * _wrap(GOLDEN)
+def streams_in_torch(starts: Tensor, offsets: Tensor, gumbel: bool) -> Tensor:
+    """int64 [...] and [length] -> float32 [..., length], uniform in (0, 1) or standard Gumbel."""
+    states = starts[..., None] + offsets
     # All 63 bits count, so the Gumbel tail that picks rare codes is not cut off.
     uniform = ((_shift(_mix(states), 1) | 1).float() * 2.0**-63).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-uniform)) if gumbel else uniform
@@ -62,11 +62,13 @@ class Noise:
         """`steps` is each image's own step count, int64 [images]; its owner keeps it current."""
         self.steps, self.vocab_size = steps, vocab_size
         self.keys = torch.zeros_like(steps)
+        # Made here: in a step, torch.compile takes it for index arithmetic, which may not wrap.
+        self.offsets = torch.arange(vocab_size, device=steps.device) * _wrap(GOLDEN)
         self.kernel = load_kernel() if steps.device.type == "cpu" else None
 
     def seed(self, row: int, seed: int) -> Tensor:
         """Give a row to a new image. Returns the shared noise of its position 0, [vocab]."""
-        self.keys[row] = _mix(torch.tensor(_wrap((seed + 1) * GOLDEN)))
+        self.keys[row].fill_(_mix(torch.tensor(_wrap((seed + 1) * GOLDEN))).item())
         return self._streams(self.keys[row], self.vocab_size, gumbel=True)
 
     def shared(self, positions: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ class Noise:
 
     def _streams(self, starts: Tensor, length: int, gumbel: bool) -> Tensor:
         if self.kernel is None or torch.compiler.is_compiling():
-            return streams_in_torch(starts, length, gumbel)
+            return streams_in_torch(starts, self.offsets[:length], gumbel)
         starts = starts.contiguous()
         out = torch.empty(*starts.shape, length, dtype=torch.float32)
         self.kernel.library.vargen_noise(

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from vargen.devices import upload
 from vargen.engine.backend import Inputs
 from vargen.engine.network import Network
 from vargen.engine.scores import Scores, apply_filters, guide
 from vargen.models.base import Conditioning, Prefix
 from vargen.models.layout import Layout
 from vargen.sampling import Sampling
+
+MASK_ALIGNMENT = 16  # CUDA's fused attention pads a mask of any other length, in every layer
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,15 @@ class Engine:
 
     Attributes:
         slots: The index of every image slot, int64 [layout.length + spare_slots + 1].
+        overflowed: At fp16, which images have met a value too large for it; bool [images].
     """
 
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
         network, layout = setup.network, setup.layout
         model, device = network.model, network.device
+        if device.type == "cuda":
+            gap = -(setup.prefix_length + layout.length + spare_slots + 1) % MASK_ALIGNMENT
+            setup = replace(setup, prefix_length=setup.prefix_length + gap)
         self.setup, self.backend = setup, network.backend
         self.branches = 2 if setup.sampling.guided else 1
         self.embedder = network.embedder(layout)
@@ -81,6 +88,9 @@ class Engine:
         self.vectors = torch.zeros(*rows, 1, model.core.width, device=device)
         self.certain = torch.full((model.core.vocab_size,), -torch.inf, device=device)
         self.certain[0] = 0
+        self.overflowed: Tensor | None = None
+        if network.precision == "fp16":
+            self.overflowed = torch.zeros(setup.batch_size, dtype=torch.bool, device=device)
 
     def admit(self, row: int, conditioning: Conditioning) -> Scores:
         """Run a new image's prompt in a row. Returns position 0's scores, [1, 1, vocab]."""
@@ -104,19 +114,28 @@ class Engine:
         prefixes = conditioning.encode()[: self.branches]
         longest = max(len(prefix.embeddings) for prefix in prefixes)
         padded = [_pad_left(prefix, longest) for prefix in prefixes]
-        x, rotations, active = (torch.stack(part).to(device) for part in zip(*padded, strict=True))
+        x, rotations, active = (
+            upload(torch.stack(part), device) for part in zip(*padded, strict=True)
+        )
         self.prefix_visible[row] = False
         self.prefix_visible[row, :, 0, :longest] = active
         for branch, prefix in enumerate(prefixes):
-            self.image_rotation[row, branch] = prefix.image_rotation
-            self.vectors[row, branch] = 0 if prefix.vector is None else prefix.vector
+            self.image_rotation[row, branch].fill_(prefix.image_rotation)
+            self.vectors[row, branch] = (
+                0 if prefix.vector is None else upload(prefix.vector, device)
+            )
         every_slot = torch.arange(self.cache.shape[-2], device=device)
         slots = every_slot[:longest].expand(self.branches, -1)
         written = torch.nn.functional.pad(active, (0, len(every_slot) - longest))
         visible = written[:, None] & (every_slot <= slots[..., None])
         inputs = Inputs(x, self.rotations[rotations], slots, visible, active, slots == longest - 1)
         cache = self.cache[row * self.branches : (row + 1) * self.branches]
-        return self.backend.forward(inputs, cache)[None, :, -1:]
+        if self.overflowed is None:
+            return self.backend.forward(inputs, cache)[None, :, -1:]
+        cache.zero_()  # no mask hides an infinity that the row's last image left behind
+        raw = self.backend.forward(inputs, cache)[None, :, -1:]
+        self.overflowed[row] = ~raw.isfinite().all()
+        return _finite(raw)
 
     def forward(self, feed: Feed) -> Tensor:
         """`step` without guidance and filters: raw logits [images, branches, inputs, vocab]."""
@@ -140,7 +159,12 @@ class Engine:
             active=active,
             wanted=active if feed.wanted is None else self._rows(feed.wanted),
         )
-        return self.backend.forward(inputs, self.cache).view(images, self.branches, count, -1)
+        raw = self.backend.forward(inputs, self.cache).view(images, self.branches, count, -1)
+        if self.overflowed is None:
+            return raw
+        broken = ~raw.isfinite().all(-1) & feed.active[:, None]
+        self.overflowed.logical_or_(broken.flatten(1).any(1))
+        return _finite(raw)
 
     def score(self, raw: Tensor, predicted: Tensor) -> Scores:
         """Guide and filter raw logits for the positions `predicted`, [images, inputs]."""
@@ -153,6 +177,11 @@ class Engine:
     def _rows(self, per_image: Tensor) -> Tensor:
         """[images, inputs] -> [images * branches, inputs]."""
         return torch.cat([per_image] * self.branches, dim=1).view(-1, per_image.shape[1])
+
+
+def _finite(logits: Tensor) -> Tensor:
+    """Logits that are safe to sample from until the host learns of an overflow."""
+    return logits.nan_to_num(0.0, 0.0, 0.0)
 
 
 def _pad_left(prefix: Prefix, length: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,134 @@
+"""Turns a static step into its fastest form that is seen to work."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from vargen.devices import is_out_of_memory
+from vargen.engine.graphs import Recorder, Step
+from vargen.engine.network import Network
+from vargen.engine.state import State
+from vargen.errors import VargenError, VargenWarning
+
+NORM_TOLERANCE = 1e-3
+
+
+class Runner:
+    """Compiles and records the steps of one object, and stops doing whichever of the two fails."""
+
+    def __init__(self, network: Network, owner: object, results: Callable[[], Tensor]) -> None:
+        """`owner` holds all that the steps change; `results` is what two runs must agree on."""
+        execution = network.execution
+        self.owner, self.results = owner, results
+        self.compiler = execution.compiler
+        self.recorder = execution.recorder(network.device) if execution.recorder else None
+        self._repeatable = network.precision == "fp32"  # at 16 bits, fusing changes the rounding
+        self._recorded: list[object] = []  # a graph holds addresses, not references
+        if self.compiler and network.precision == "int8":
+            self.compiler = None
+            _warn("Not compiling: the int8 kernel is already fused. Omit compile.")
+
+    def first_step(self, step: Step) -> Step:
+        """Advance by exactly one step. Returns what takes the later ones of the same shapes."""
+        if not self.compiler and not self.recorder:
+            step()
+            return step
+        before = State(self.owner)
+        norms = before.slot_norms() if self.recorder else []
+        if self.compiler:
+            step = self._compiled(self.compiler, step, before)
+            if not self.recorder or self._is_unrecordable(before):
+                return step
+            before.restore()
+        assert self.recorder
+        self.recorder.warm_up(step)
+        if self._is_unrecordable(before):
+            return step
+        return self._replayed(self.recorder, step, before, norms)
+
+    def _compiled(self, compiler: Callable[[Step], Step], step: Step, before: State) -> Step:
+        """Take one step, compiled if that works."""
+        step()
+        if before.rebound():  # it cannot be taken back, so it cannot be tried out
+            self.compiler = None
+            _warn("Running without torch.compile: the step does not work in place.")
+            return step
+        expected = self.results().clone()
+        before.restore()
+        try:
+            compiled = compiler(step)
+            compiled()
+            if not self._repeatable or self.results().equal(expected):
+                return compiled
+            problem = "its first step differed from eager execution"
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            problem = _summary(error)
+        self.compiler = None
+        _warn(f"Running without torch.compile: {problem}.")
+        before.restore()
+        step()
+        return step
+
+    def _is_unrecordable(self, before: State) -> bool:
+        if rebound := before.rebound():
+            self._stop_recording(f"the step assigns to {rebound[0]}, and must work in place")
+        return bool(rebound)
+
+    def _replayed(self, recorder: Recorder, step: Step, before: State, old: list[Tensor]) -> Step:
+        """Take the step that has just been run once more, as a recording, and compare."""
+        expected, norms = self.results().clone(), before.slot_norms()
+        written = [now != then for now, then in zip(norms, old, strict=True)]
+        try:
+            before.restore()
+            replay = recorder.record(step)
+            before.restore()
+            for cache, slots in zip(before.caches, written, strict=True):
+                # Or else a recording that never writes to the cache would pass.
+                cache.masked_fill_(slots[:, None, None, None, :, None], 0)
+            replay()
+            if self.results().equal(expected) and _close(before.slot_norms(), norms):
+                self._recorded.append(before.parts)
+                return replay
+            problem = "its first replay differed from eager execution"
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            problem = f"capture failed: {_summary(error)}"
+        self._stop_recording(problem)
+        before.restore()
+        step()
+        others = [
+            torch.where(slots, then, now)
+            for slots, then, now in zip(written, norms, before.slot_norms(), strict=True)
+        ]
+        if not _close(others, norms):
+            raise VargenError(
+                "A faulty CUDA graph damaged the cache. Pass cuda_graphs=False, or --eager."
+            )
+        return step
+
+    def _stop_recording(self, problem: str) -> None:
+        self.recorder = None
+        _warn(f"Running without a CUDA graph, which is slower: {problem}.")
+
+
+def _close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    return all(
+        torch.allclose(one, other, rtol=NORM_TOLERANCE, equal_nan=True)
+        for one, other in zip(found, expected, strict=True)
+    )
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, VargenWarning, stacklevel=3)
