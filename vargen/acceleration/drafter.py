@@ -20,8 +20,11 @@ class ModelDrafts(TreeDrafts):
         super().__init__(decoder)
         tree = decoder.tree
         self.engine = Engine(setup, spare_slots=tree.size)
-        parents = tree.nodes[tree.children > 0]
-        self.levels = [parents[tree.depth[parents] == depth] for depth in range(tree.spine - 1)]
+        parents = sorted({tree.paths.index(path[:-1]) for path in tree.paths})
+        self.levels = [
+            tree.nodes[[node for node in parents if len(tree.paths[node]) == depth]]
+            for depth in range(tree.spine - 1)
+        ]
 
     def restart(self, row: int, job: Job, first: Scores) -> None:
         assert job.draft_conditioning is not None

@@ -129,7 +129,9 @@ class Studio:
     def _batch(self, count: int) -> int:
         prefix = self.pipe.model.condition(self.prompts[0], None, self.layout).length
         slots = prefix + self.layout.length
-        return request.choose_batch(self.plan.batch_size, count, self.pipe.network, slots)
+        return min(
+            count, request.choose_batch(self.plan.batch_size, count, self.pipe.network, slots)
+        )
 
     def _warm_up(self, method: Method, indices: Sequence[int]) -> None:
         for result in self._stream(method, indices, self.plan.seed, len(indices)):

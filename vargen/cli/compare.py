@@ -58,12 +58,11 @@ def compare(
     sampling = options.given(arguments, options.SAMPLING_KEYS)
     for one in chosen:  # refuse any option that does not suit the model before drawing
         pipe.stream(prompt, method=one, seed=seed, **sampling)
-    pipe.warm_up(prompt, **sampling)
+    results = []
     with progress_bars() as bars:
-        results = [
-            (one, next(pipe.stream(prompt, method=one, seed=seed, **sampling)))
-            for one in bars.track(chosen, description="Drawing")
-        ]
+        for one in bars.track(chosen, description="Drawing"):
+            pipe.warm_up(prompt, method=one, **sampling)  # each method has a graph of its own
+            results.append((one, next(pipe.stream(prompt, method=one, seed=seed, **sampling))))
     subject = pipe.model.describe(prompt)
     title = f'"{subject}", seed {seed}: {pipe.model.name} on {pipe.device} ({pipe.precision})'
     name = f"compare-{slug(subject)}-{seed}"

@@ -74,6 +74,12 @@ def given(arguments: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: arguments[key] for key in keys if arguments.get(key) is not None}
 
 
+def pipeline_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A command's model options, as the pipeline's keywords."""
+    switch = {True: {"compile": True}, False: {"cuda_graphs": False}, None: {}}
+    return given(arguments, MODEL_KEYS) | switch[arguments.get("compile")]
+
+
 def open_pipeline(arguments: dict[str, Any]) -> VargenPipeline:
     """The pipeline that a command's model options ask for."""
     from vargen.pipeline import VargenPipeline
@@ -86,8 +92,5 @@ def open_pipeline(arguments: dict[str, Any]) -> VargenPipeline:
             "dim",
         )
     return VargenPipeline.from_pretrained(
-        "mini" if model is None else model,
-        compile=arguments.get("compile") is True,
-        cuda_graphs=arguments.get("compile") is not False,
-        **given(arguments, MODEL_KEYS),
+        "mini" if model is None else model, **pipeline_options(arguments)
     )

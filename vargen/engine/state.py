@@ -56,7 +56,7 @@ class State:
     def restore(self) -> None:
         """Put the copied values back, in place."""
         for tensor, copy in self.copies:
-            if 0 not in tensor.stride() or tensor.is_contiguous():  # a broadcast cannot be written
+            if not tensor.equal(copy):  # constants may be shared, or mapped from a file
                 tensor.copy_(copy)
 
     def rebound(self) -> list[str]:
