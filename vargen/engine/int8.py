@@ -9,13 +9,13 @@ from torch import Tensor
 from vargen.engine.backend import Backend, Inputs, checked_weights
 from vargen.engine.kernel import binding
 from vargen.engine.kernel.binding import LANES, PANEL, Kernel, check_status
-from vargen.engine.kernel.matrices import describe, padded_vector, quantise, round_up
+from vargen.engine.kernel.matrices import PARTS, describe, padded_vector, quantise, round_up
 from vargen.engine.weight_cache import cached_weights
 from vargen.models.base import Model
 
 
 def quantise_model(model: Model) -> dict[str, Tensor]:
-    """The core in the kernel's layout: `NAME.values` and `NAME.scales` for each matrix."""
+    """The core in the kernel's layout: each matrix becomes its `PARTS`."""
     tensors = {}
     for name, weight in checked_weights(model):
         if weight.ndim == 1:
@@ -24,7 +24,7 @@ def quantise_model(model: Model) -> dict[str, Tensor]:
         if name.endswith("gate_up.weight") and (gap := -model.core.ffn_width % PANEL):
             weight = F.pad(weight.unflatten(0, (2, -1)), (0, 0, 0, gap)).flatten(0, 1)
         stem = name.removesuffix(".weight")
-        tensors[f"{stem}.values"], tensors[f"{stem}.scales"] = quantise(weight)
+        tensors |= {f"{stem}.{part}": x for part, x in zip(PARTS, quantise(weight), strict=True)}
     return tensors
 
 
@@ -40,8 +40,8 @@ class Int8Backend(Backend):
         tensors = self.tensors = cached_weights(model, quantise_model)
 
         def matrix(name: str) -> binding.Matrix:
-            parts = tensors[f"{name}.values"], tensors[f"{name}.scales"]
-            return describe(*parts, tensors.get(f"{name}.bias"))
+            values, scales, gains = (tensors[f"{name}.{part}"] for part in PARTS)
+            return describe(values, scales, gains, tensors.get(f"{name}.bias"))
 
         def layer(name: str) -> binding.Layer:
             norms = (tensors[f"{name}.{part}_norm.weight"] for part in ("attention", "ffn"))

@@ -23,7 +23,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "values scales bias") + _fields(c_int64, "inputs outputs")
+    _fields_ = _fields(c_void_p, "values scales gains bias") + _fields(c_int64, "inputs outputs")
 
 
 class Layer(Structure):

@@ -34,7 +34,7 @@ static float *scratch_of(const Work *w, int64_t member) {
 
 static void quantise_row(Work *w, const float *x, int64_t token) {
     int64_t n = w->next->inputs;
-    w->machine->routines->quantise(x, n, w->a.values + token * n,
+    w->machine->routines->quantise(x, w->next, w->a.values + token * n,
                                    w->a.scales + token * group_count(n));
 }
 

@@ -23,6 +23,7 @@ static inline int64_t group_count(int64_t n) { return (n + GROUP - 1) / GROUP; }
 typedef struct {
     const int8_t *values; /* [outputs / PANEL][inputs / 2][PANEL][2] */
     const float *scales;  /* [outputs / PANEL][groups][PANEL] */
+    const float *gains;   /* [inputs] a scale for each input, applied to the activations */
     const float *bias;    /* [outputs], or NULL */
     int64_t inputs, outputs;
 } Matrix;
@@ -71,7 +72,7 @@ typedef struct {
 /* The arithmetic, compiled once for each instruction set. Lengths are multiples of LANES. */
 typedef struct {
     const char *name;
-    void (*quantise)(const float *x, int64_t n, int16_t *values, float *scales);
+    void (*quantise)(const float *x, const Matrix *w, int16_t *values, float *scales);
     void (*multiply)(const Matrix *w, const Activations *a, int64_t first_panel, int64_t end_panel,
                      float *out, int accumulate);
     void (*rms_norm)(const float *x, const float *weight, int64_t n, int64_t width, float eps,

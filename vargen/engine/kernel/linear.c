@@ -55,7 +55,7 @@ int vargen_linear(const Machine *machine, const Matrix *w, const float *x, int64
     int failed = !a.values || !a.scales;
     if (!failed) {
         for (int64_t row = 0; row < rows; row++)
-            machine->routines->quantise(x + row * n, n, a.values + row * n, a.scales + row * groups);
+            machine->routines->quantise(x + row * n, w, a.values + row * n, a.scales + row * groups);
         team_run(machine, lead, &(Call){machine, w, a, out});
     }
     free(a.values);

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vargen.engine.kernel.binding import GROUP, PANEL, Kernel, Matrix, check_status
 
+PARTS = ("values", "scales", "gains")
 BLOCK_WEIGHTS = 2**18  # quantised at a time, so that the temporaries stay in the cache
 
 
@@ -21,12 +22,17 @@ def padded_vector(vector: Tensor) -> Tensor:
     return F.pad(vector.float(), (0, -len(vector) % PANEL)).contiguous()
 
 
-def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
+def quantise(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Round [outputs, inputs] to int8, with a scale for each output and group of inputs.
 
+    Each column is first stretched to the same range. Trained models pair their outlying
+    activations with tiny weights, which would otherwise be rounded most coarsely.
+
     Returns:
-        Values, int8 [panels, padded inputs / 2, PANEL, 2], and scales, [panels, groups, PANEL].
+        The `PARTS`: int8 [panels, padded inputs / 2, PANEL, 2], [panels, groups, PANEL], and
+        [padded inputs].
     """
+    gains = torch.maximum(weight.amax(0), -weight.amin(0)).float().clamp_(min=1e-20)
     outputs, inputs = (round_up(size, PANEL) for size in weight.shape)
     groups = round_up(inputs, GROUP) // GROUP
     values = torch.empty(outputs // PANEL, inputs // 2, PANEL, 2, dtype=torch.int8)
@@ -36,20 +42,21 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
     panels = max(1, BLOCK_WEIGHTS // (inputs * PANEL))
     for index, block in enumerate(weight.split(panels * PANEL)):
         padding = (0, groups * GROUP - block.shape[1], 0, -len(block) % PANEL)
-        block = F.pad(block.float(), padding).view(-1, PANEL, groups, GROUP)
+        block = F.pad(block / gains, padding).view(-1, PANEL, groups, GROUP)
         scale = block.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
         rounded = (block / scale).round_().to(torch.int8).flatten(2)[..., :inputs]
         where = slice(index * panels, (index + 1) * panels)
         pairs[where] = rounded.view(torch.int16).transpose(1, 2)
         scales[where] = scale.squeeze(-1).transpose(1, 2)
-    return values, scales
+    return values, scales, padded_vector(gains)
 
 
-def describe(values: Tensor, scales: Tensor, bias: Tensor | None = None) -> Matrix:
+def describe(values: Tensor, scales: Tensor, gains: Tensor, bias: Tensor | None = None) -> Matrix:
     """The kernel's view of a quantised matrix. The caller keeps the tensors alive."""
     return Matrix(
         values.data_ptr(),
         scales.data_ptr(),
+        gains.data_ptr(),
         None if bias is None else bias.data_ptr(),
         2 * values.shape[1],
         PANEL * values.shape[0],

@@ -37,16 +37,19 @@ static void uniform_to_gumbel(float *x, int64_t n) {
     }
 }
 
-static void quantise(const float *x, int64_t n, int16_t *values, float *scales) {
+static void quantise(const float *x, const Matrix *w, int16_t *values, float *scales) {
+    const float *gains = w->gains;
+    int64_t n = w->inputs;
     for (int64_t start = 0; start < n; start += GROUP) {
         int64_t end = least(start + GROUP, n);
         Floats most = splat(1e-30f);
         for (int64_t i = start; i < end; i += LANES)
-            most = larger(most, (Floats)((Ints)load(x + i) & 0x7fffffff));
+            most = larger(most, (Floats)((Ints)(load(x + i) * load(gains + i)) & 0x7fffffff));
         float range = max_of(most);
         *scales++ = range / 32767;
         for (int64_t i = start; i < end; i += LANES) {
-            Ints whole = (Ints)fused(load(x + i), splat(32767 / range), splat(ROUNDER));
+            Floats gained = load(x + i) * load(gains + i);
+            Ints whole = (Ints)fused(gained, splat(32767 / range), splat(ROUNDER));
             Shorts low = __builtin_convertvector(whole, Shorts);
             memcpy(values + i, &low, sizeof low);
         }

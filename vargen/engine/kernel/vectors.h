@@ -7,7 +7,6 @@
 
 #include "kernel.h"
 
-#pragma GCC diagnostic ignored "-Wpsabi" /* vectors only pass through inlined functions */
 #define INLINE static inline __attribute__((always_inline))
 
 typedef float Floats __attribute__((vector_size(32)));

@@ -1,0 +1,58 @@
+/* Runs a small random core on every instruction set and prints a digest of each one's results.
+ * It needs no Python, so it can be cross-compiled and run under an emulator. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "kernel.h"
+
+const Routines *vargen_routines(int64_t rank);
+int vargen_forward(const Machine *machine, const Network *net, const Pass *pass);
+void vargen_noise(const Machine *machine, const uint64_t *starts, int64_t streams, int64_t length,
+                  int64_t gumbel, float *out);
+
+enum { WIDTH = 144, HEAD = 100, FFN = 48, VOCAB = 32, INPUTS = 11, SLOTS = 12, NOISE = 77 };
+
+static float *floats(int64_t n, float size) {
+    float *x = malloc(n * sizeof(float));
+    for (int64_t i = 0; i < n; i++) x[i] = size * (rand() % 2001 - 1000) / 1000;
+    return x;
+}
+
+static Matrix matrix(int64_t inputs, int64_t outputs) {
+    inputs = round_up(inputs, PANEL), outputs = round_up(outputs, PANEL);
+    int8_t *values = malloc(inputs * outputs);
+    for (int64_t i = 0; i < inputs * outputs; i++) values[i] = rand() % 255 - 127;
+    float *scales = floats(outputs * group_count(inputs), 0.005f);
+    return (Matrix){values, scales, floats(inputs, 1), NULL, inputs, outputs};
+}
+
+int main(void) {
+    Layer layer = {floats(WIDTH, 1),        floats(WIDTH, 1),       matrix(WIDTH, 4 * HEAD),
+                   matrix(2 * HEAD, WIDTH), matrix(WIDTH, 2 * FFN), matrix(FFN, WIDTH)};
+    Network net = {&layer, floats(WIDTH, 1), {0}, matrix(WIDTH, VOCAB),
+                   1,      WIDTH,            2,   1, HEAD, FFN, VOCAB, 1e-5};
+    static int64_t slots[INPUTS];
+    static uint8_t visible[INPUTS][SLOTS], all[INPUTS];
+    static uint16_t cache[2 * SLOTS * (HEAD + LANES)];
+    static union {
+        float values[INPUTS * VOCAB + NOISE];
+        uint32_t bits[INPUTS * VOCAB + NOISE];
+    } out;
+    for (int i = 0; i < INPUTS; i++) {
+        slots[i] = i, all[i] = 1;
+        for (int j = 0; j <= i; j++) visible[i][j] = 1;
+    }
+    Pass pass = {floats(INPUTS * WIDTH, 1), floats(INPUTS * HEAD, 1), slots, visible[0], all, all,
+                 cache, out.values, 1, INPUTS, SLOTS};
+    for (int rank = 0; vargen_routines(rank); rank++) {
+        Machine machine = {vargen_routines(rank), NULL, 2};
+        if (vargen_forward(&machine, &net, &pass)) return 1;
+        vargen_noise(&machine, &(uint64_t){7}, 1, NOISE, 1, out.values + INPUTS * VOCAB);
+        uint64_t digest = 0;
+        double sum = 0;
+        for (int i = 0; i < INPUTS * VOCAB + NOISE; i++)
+            digest = digest * 1000003 + out.bits[i], sum += out.values[i];
+        printf("%s %016llx %f\n", machine.routines->name, (unsigned long long)digest, sum);
+    }
+    return 0;
+}
