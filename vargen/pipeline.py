@@ -148,7 +148,7 @@ class VargenPipeline:
                 defaults are the model's.
             prompt_embeds: A text encoder's output, [prompts, tokens, features], in place of text.
             generator: Supplies the seed, as in diffusers.
-            batch_size: Images in flight. It changes the speed, not the pictures.
+            batch_size: Images in flight. Only 16-bit rounding lets it change the pictures.
             output_type: `pil`, `np`, `pt`, or `tokens` to skip the pixels.
             callback_on_step_end: Gets (pipeline, step, step, state) as in diffusers. The state has
                 `indices`, `tokens` and `settled` of the images in flight. Raise to stop.

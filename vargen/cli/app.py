@@ -17,11 +17,12 @@ from vargen.cli.generate import generate, info
 from vargen.cli.methods import methods
 from vargen.cli.models import models
 from vargen.cli.score import score
+from vargen.cli.speed import speed
 from vargen.cli.train import train
 from vargen.errors import VargenError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, compare, bench, audit, score, models, methods, info, train):
+for command in (generate, compare, bench, audit, score, models, speed, methods, info, train):
     app.command()(command)
 
 

@@ -52,7 +52,7 @@ PromptFile = Annotated[
     typer.Option("--prompts", help="Text, CSV, TSV, JSON Lines or COCO file; - is standard input."),
 ]
 Column = Annotated[str | None, typer.Option(help="The prompt file's column, if it is not found.")]
-BatchSize = Annotated[int | None, typer.Option(help="Images in flight; pictures do not change.")]
+BatchSize = Annotated[int | None, typer.Option(help="Images in flight at once.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 

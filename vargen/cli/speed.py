@@ -1,0 +1,147 @@
+"""`vargen speed`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Annotated, Any
+
+import typer
+
+from vargen.cli import options
+from vargen.cli.console import print_json, print_table, progress_bars, say
+from vargen.errors import VargenError
+from vargen.limits import MOST_BATCH
+from vargen.sampling import check_number
+
+
+def speed(
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Use the alias's shape; download nothing.")
+    ] = False,
+    window: Annotated[
+        list[int] | None, typer.Option(help="Tokens a step; repeatable. Default: 2, 4, 8, 16, 32.")
+    ] = None,
+    batch: Annotated[
+        list[int] | None, typer.Option(help="Images in flight; repeatable. Default: 4, 16.")
+    ] = None,
+    method: Annotated[
+        list[str] | None, typer.Option(help="Also time whole images with this; repeatable.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(help="Batches that each method draws.")] = 1,
+    seconds: Annotated[float, typer.Option(help="Time spent on each figure of a step.")] = 1.0,
+    peer: Annotated[bool, typer.Option(help="Time transformers' Llama of the same shape.")] = True,
+    as_json: options.Json = False,
+    model: options.ModelName = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    compile: options.Compile = None,
+    size: options.Size = None,
+    heads: options.Heads = None,
+    tokenizer: options.Tokenizer = None,
+    text_encoder: options.TextEncoder = None,
+) -> None:
+    """Time a step beside transformers and this machine's floor."""
+    arguments = dict(locals())
+
+    from vargen.acceleration import parse_method
+    from vargen.acceleration.methods import MOST_WINDOW
+    from vargen.benchmark.speed import SpeedPlan, SpeedRun
+    from vargen.benchmark.studio import describe_machine
+    from vargen.models.loading import random_model
+    from vargen.pipeline import VargenPipeline
+
+    plan = SpeedPlan(
+        windows=[
+            check_number("--window", w, 1, MOST_WINDOW, True) for w in window or (2, 4, 8, 16, 32)
+        ],
+        batches=[check_number("--batch", b, 1, MOST_BATCH, True) for b in batch or (4, 16)],
+        methods=[parse_method(text) for text in method or ()],
+        rounds=check_number("--rounds", rounds, 1, 10_000, whole=True),
+        peer=peer,
+        budget=check_number("--seconds", seconds, 0, 3600),
+    )
+    if random_weights:
+        if model is None or options.given(
+            arguments, ("size", "heads", "tokenizer", "text_encoder")
+        ):
+            raise VargenError(
+                "--random-weights needs --model with an alias, which settles the shape."
+            )
+        pipe = VargenPipeline(random_model(model), **options.pipeline_options(arguments))
+    else:
+        pipe = options.open_pipeline(arguments)
+    context = {
+        "model": pipe.model.name,
+        "precision": pipe.precision,
+        "machine": describe_machine(pipe.device),
+    }
+    found = defaultdict(list)
+    with progress_bars() as bars:
+        for record in bars.track(SpeedRun(pipe, plan).records(), description="Measuring"):
+            if random_weights:
+                record.pop("steps", None)
+            found[record["kind"]].append(record)
+            if as_json:
+                print_json(context | record)
+    if not as_json:
+        print("{model}, {precision}, on {machine}\n".format(**context))
+        _print_steps(found)
+        _print_images(found["image"])
+        _print_rest(found)
+    if random_weights:
+        say("Random weights tell what a step costs, never how many drafts a model accepts.")
+
+
+def _print_steps(found: dict[str, list[dict[str, Any]]]) -> None:
+    base = found["step"][0]["seconds"]
+    rows: list[tuple[Any, ...]] = []
+    for step in found["step"]:
+        ours, floor = step["seconds"], step["floor_seconds"]
+        figures = (
+            f"{1e3 * ours:.2f}",
+            f"{ours / base:.2f}x",
+            f"{1e3 * floor:.2f}",
+            f"{ours / floor:.2f}x",
+        )
+        rows.append(("vargen", step["batch"], step["window"], *figures))
+    for peer in found["peer"]:
+        theirs = peer["seconds"]
+        shown = (f"{1e3 * theirs:.2f}", f"{theirs / base:.2f}x") if theirs else ("does not fit", "")
+        rows.append((f"transformers {peer['precision']}", 1, 1, *shown, "", ""))
+    print_table(("Step", "Batch", "Window", "ms", "Of our ar", "Floor ms", "Of floor"), rows)
+    print()
+
+
+def _print_images(images: list[dict[str, Any]]) -> None:
+    plain = {row["batch"]: row["seconds"] for row in images if row["method"] == "ar"}
+    rows = [
+        (
+            row["method"],
+            row["batch"],
+            f"{row['steps']:.1f}" if "steps" in row else "-",
+            f"{row['seconds']:.3f}",
+            f"{plain[row['batch']] / row['seconds']:.2f}x",
+        )
+        for row in images
+    ]
+    if rows:
+        print_table(("Whole images", "Batch", "Steps", "Seconds an image", "Speed-up"), rows)
+        print()
+
+
+def _print_rest(found: dict[str, list[dict[str, Any]]]) -> None:
+    floor, decoder, load, memory = (
+        found[kind][0] for kind in ("floor", "decoder", "load", "memory")
+    )
+    decoding = f"{decoder['seconds']:.3f} s an image"
+    if plain := decoder["plain_seconds"]:
+        decoding += (
+            f", {plain / decoder['seconds']:.2f}x as fast as plain fp32 convolutions, "
+            f"PSNR {decoder['psnr']:.0f} dB"
+        )
+    print(f"Decoder: {decoding}")
+    print(
+        f"Limits: memory {floor['bandwidth'] / 1e9:.1f} GB/s, {floor['arithmetic'] / 1e9:.0f} GOP/s"
+    )
+    print(f"Loading the weights: {load['seconds']:.2f} s")
+    print(f"Peak memory for one image: {memory['peak_bytes'] / 1e9:.2f} GB")
