@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -18,3 +19,20 @@ def mini():
     from vargen import VargenPipeline
 
     return VargenPipeline.from_pretrained("mini", device="cpu")
+
+
+@pytest.fixture
+def vargen(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder, and checks its exit status."""
+    from vargen.cli.app import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert (stop.value.code or 0) == status, err
+        return SimpleNamespace(out=out, err=err, lines=out.splitlines())
+
+    return run

@@ -1,0 +1,59 @@
+"""How `exact` picks its window, on simulated machines."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from vargen.acceleration.paced import CPU_WINDOWS, ROUND
+from vargen.acceleration.pacing import Pacer, StepCosts
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VARGEN_CACHE", str(tmp_path))
+
+
+def simulate(cost, slope, tokens=256):
+    """The time that one image takes, as a share of plain sampling's."""
+    pacer, chance = Pacer(CPU_WINDOWS, StepCosts("machine")), random.Random(0)
+    done = spent = 0
+    while done < tokens:
+        window = pacer.choose(1, ROUND)
+        gain = 1 + slope * math.log2(window)
+        gained = sum(int(gain) + (chance.random() < gain % 1) for _ in range(ROUND))
+        pacer.observe(1, window, cost(window), ROUND, gained)
+        done, spent = done + gained, spent + ROUND * cost(window)
+    return spent / done / cost(1)
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.2, 0.6, 1.0])
+@pytest.mark.parametrize("per_token", [0.005, 0.1, 0.4, 1.0])
+def test_it_is_never_much_slower_than_ar_and_near_the_best_window(per_token, slope):
+    def cost(window):
+        return 1 + per_token * (window - 1)
+
+    best = min(cost(window) / (1 + slope * math.log2(window)) for window in CPU_WINDOWS)
+    first, later = simulate(cost, slope), simulate(cost, slope, 1024)
+    assert max(first, later) < 1.05
+    assert later < 1.12 * best
+
+
+def test_costs_outlive_the_process_and_a_damaged_file_is_ignored():
+    StepCosts("machine").record(2, 4, 0.5)
+    assert StepCosts("machine").get(2, 4) == 0.5
+    assert StepCosts("another").get(2, 4) is None
+    for damage in ("{", "[]", '{"format_version": 1, "seconds": {"2x4": "x"}}'):
+        StepCosts("machine").path.write_text(damage)
+        assert StepCosts("machine").get(2, 4) is None
+
+
+def test_the_picture_survives_any_change_of_window(mini, monkeypatch):
+    chance = random.Random(0)
+    monkeypatch.setattr(Pacer, "choose", lambda *_: chance.choice(CPU_WINDOWS))
+    options = {"seed": 5, "batch_size": 2, "output_type": "tokens"}
+    prompts = ["fox", "rocket", "pizza"]
+    paced = mini(prompts, method="exact:branches=3", **options)
+    assert torch.equal(paced.tokens, mini(prompts, method="ar", **options).tokens)
+    assert max(stats.steps for stats in paced.stats) < 200
