@@ -60,7 +60,7 @@ def test_the_command_tells_lossless_from_lossy(vargen):
     lossless, lossy = map(json.loads, run.lines)
     assert (lossless["passed"], lossless["forbidden"], lossless["tokens"]) == (True, 0, 12 * 256)
     assert lossless["p_value"] == pytest.approx(2 * stats.norm.sf(abs(lossless["z"])))
-    assert lossy["z"] > 5
+    assert lossy["forbidden"] > 0
     assert not lossy["passed"]
     assert "evidence, not proof" in run.err
 

@@ -134,7 +134,7 @@ def test_an_unknown_word_warns_with_the_nearest_known_ones(mini):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prompt": "quantum chromodynamics"}, "knows no word.*red apple.*janus-pro-1b"),
+        ({"prompt": "quantum chromodynamics"}, "knows no word.*airplane.*janus-pro-1b"),
         ({"prompt": " "}, "empty"),
         ({"prompt": []}, "0 images"),
         ({"prompt": None}, "either prompt or"),
@@ -171,9 +171,10 @@ def test_drawing_with_mini_imports_no_heavy_library_and_help_no_torch(tmp_path):
     script = """
 import contextlib, sys
 from vargen.cli.app import main
+heavy = {"transformers", "diffusers", "huggingface_hub", "torch._dynamo"}
 for arguments, unwanted in (
     (["generate", "--help"], {"torch"}),
-    (["generate", "fox", "--device", "cpu"], {"transformers", "diffusers", "huggingface_hub", "torch._dynamo"}),
+    (["generate", "fox", "--device", "cpu"], heavy),
 ):
     with contextlib.suppress(SystemExit):
         main(arguments)

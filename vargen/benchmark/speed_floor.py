@@ -29,7 +29,7 @@ class Floor:
     precision: str
 
     def seconds(self, core: CoreConfig, rows: int, inputs: int, context: int) -> float:
-        """Reading the weights and `context` cached slots a row once, or the arithmetic if longer."""
+        """The longer of the arithmetic, and of reading the weights and `context` slots a row."""
         value_bytes = 4 if self.precision == "fp32" else 2
         weight_bytes = 1 if self.precision == "int8" else value_bytes
         per_head = 2 * core.layers * core.head_size * context
@@ -39,7 +39,7 @@ class Floor:
 
 
 def measure_floor(network: Network, budget: float) -> Floor:
-    """Each limit is the best that torch or our own kernel reaches, so the floor flatters neither."""
+    """Each limit is the best that torch or our own kernel reaches."""
     device = network.device
     stream = torch.ones(STREAM_BYTES // 4, device=device)
     bandwidth = STREAM_BYTES / median_seconds(stream.sum, device, budget)

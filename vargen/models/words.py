@@ -11,6 +11,7 @@ from vargen.errors import VargenError, VargenWarning, nearest, quoted
 
 ARTICLES = frozenset({"a", "an", "the"})
 MOST_WORDS_NAMED = 5
+EXAMPLES_NAMED = 6
 
 
 def split_words(text: str) -> list[str]:
@@ -26,7 +27,7 @@ class Vocabulary:
     def __init__(self, model_name: str, words: Sequence[str], examples: Sequence[str]) -> None:
         self.model_name = model_name
         self.ids = {word: index for index, word in enumerate(words)}
-        self.examples = examples
+        self.examples = examples[:: max(1, len(examples) // EXAMPLES_NAMED)][:EXAMPLES_NAMED]
 
     def encode(self, prompt: str) -> list[int]:
         """The sorted ids of the prompt's known words. Warns about the others."""
@@ -39,7 +40,7 @@ class Vocabulary:
             raise VargenError(
                 f"{self.model_name} knows no word of the prompt {quoted(prompt)}"
                 f"{': ' if hints else ''}{hints}. It draws only what it was trained on, such as "
-                f"{', '.join(map(repr, self.examples[:6]))}; `vargen models NAME` lists it all. "
+                f"{', '.join(map(repr, self.examples))}; `vargen models {self.model_name}` lists it all. "
                 "For any prompt use a large model, such as --model janus-pro-1b or "
                 "--model llamagen-xl-t2i-512."
             )
