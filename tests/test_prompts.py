@@ -168,3 +168,17 @@ def test_read_columns(tmp_path, name, content):
 
 def test_decode_text_unifies_line_ends():
     assert decode_text("a\r\nb\rc".encode("utf-32"), "f") == "a\nb\nc"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "prompt\nsign,text,neon\ncat\n", ["sign,text,neon", "cat"]),
+        ("a.csv", 'id,caption\n1,"sign;text;neon"\n2,cat\n', ["sign;text;neon", "cat"]),
+        ("a.tsv", "id\tcaption\n1\tsign,text,neon\n2\ta,b,c\n", ["sign,text,neon", "a,b,c"]),
+        ("list", "cat\nsign,text,neon\ndog\n", ["cat", "sign,text,neon", "dog"]),
+        ("a.csv", "Prompts,v2,\nid,prompt,n\n1,cat,2\n", ["cat"]),
+    ],
+)
+def test_a_prompt_that_holds_a_columns_name_is_no_header(tmp_path, name, content, expected):
+    assert read_prompts(save(tmp_path, name, content)) == expected

@@ -17,6 +17,7 @@ from vargen.prompts.records import (
     json_records,
     json_values,
     table_records,
+    widths_below,
 )
 from vargen.prompts.text import decode_text, read_text, source_name, tidy_prompt
 
@@ -87,8 +88,11 @@ def _has_header(text: str, suffix: str, wanted: Wanted) -> bool:
     found = find_header(lines, wanted, "\t" if suffix == ".txt" else DELIMITERS)
     if found is None:
         return False
-    index, _, cells = found
-    return index == 0 if len(cells) == 1 else ", " not in lines[index]
+    index, delimiter, cells = found
+    if len(cells) == 1:
+        return index == 0
+    backed = len(cells) in widths_below(lines, index, delimiter)
+    return ", " not in lines[index] and (backed or index == 0)
 
 
 def _json_prompts(values: list[tuple[str, Any]], wanted: Wanted) -> Iterator[Record]:

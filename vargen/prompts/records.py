@@ -79,22 +79,35 @@ def _rows(
 def find_header(
     lines: Sequence[str], wanted: Wanted, delimiters: str = DELIMITERS
 ) -> tuple[int, str, list[str]] | None:
-    """The header's line index, delimiter and cells. The widest candidate wins over a title."""
-    candidates = [
-        (index, delimiter, cells)
-        for delimiter in delimiters
-        for index, cells, _ in islice(_rows(lines, 0, delimiter), MOST_TITLE_ROWS)
-        if _has_all(cells, wanted) and _fits(lines, index, delimiter, len(cells))
-    ]
-    return min(candidates, key=lambda c: (-sum(map(bool, c[2])), c[0]), default=None)
+    """The header's line index, delimiter and cells.
+
+    Titles and prompts can hold a column's name too. A header with rows of its width below it wins:
+    the widest under each delimiter, and of those the first. Failing that, the first wins.
+    """
+    best = []
+    for delimiter in delimiters:
+        ranked = []
+        for index, cells, _ in islice(_rows(lines, 0, delimiter), MOST_TITLE_ROWS):
+            if _has_all(cells, wanted) and _fits(lines, index, delimiter, len(cells)):
+                filled = sum(map(bool, cells))
+                backed = filled > 1 and len(cells) in widths_below(lines, index, delimiter)
+                ranked.append((-filled * backed, index, cells))
+        if ranked:
+            width, index, cells = min(ranked)
+            best.append(((not width, index, -sum(map(bool, cells))), (index, delimiter, cells)))
+    return min(best, key=lambda pair: pair[0])[1] if best else None
+
+
+def widths_below(lines: Sequence[str], index: int, delimiter: str) -> list[int]:
+    """How many cells each of the next few rows has."""
+    return [len(cells) for _, cells, _ in islice(_rows(lines, index + 1, delimiter), 5)]
 
 
 def _fits(lines: Sequence[str], index: int, delimiter: str, width: int) -> bool:
     # In a one-column file, the prompt "a sign, text, neon" is not a second, wider header.
     above = [cells for at, cells, _ in _rows(lines[:index], 0, delimiter)]
-    below = [cells for _, cells, _ in islice(_rows(lines, index + 1, delimiter), 5)]
     spaced = delimiter == "," and ", " in lines[index]
-    return not (above and spaced) or (bool(below) and all(len(row) == width for row in below))
+    return not (above and spaced) or set(widths_below(lines, index, delimiter)) == {width}
 
 
 def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
