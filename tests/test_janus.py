@@ -187,3 +187,16 @@ def test_a_missing_or_foreign_text_tokenizer_is_named(folders, tmp_path):
     (folder / "tokenizer.json").unlink()
     with pytest.raises(VargenError, match=r"has no tokenizer\.json"):
         load_model(folder / "pytorch_model.bin")
+
+
+def test_roles_that_only_the_special_tokens_map_lists_are_single_tokens(folders, tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    folder = shutil.copytree(folders["original"], tmp_path / "model")
+    save_text_tokenizer(folder, SPECIAL[3:])
+    listed = {"additional_special_tokens": ["<|ref|>", "<begin_of_image>", *SPECIAL[1:3]]}
+    (folder / "special_tokens_map.json").write_text(json.dumps(listed))
+    turn = "<|User|>: a\n\n<|Assistant|>:"
+    expected = PreTrainedTokenizerFast.from_pretrained(folder).encode(turn)
+    assert len(expected) == 8
+    assert load_model(folder).text.encode(turn) == expected

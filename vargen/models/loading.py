@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 from vargen.errors import VargenError, VargenWarning, quoted, unknown
@@ -140,6 +141,9 @@ def _open_folder(folder: Folder, name: str) -> Model:
 
     config = folder.file("config.json")
     text = TextTokenizer(folder.file("tokenizer.json"))
+    if _FAMILIES[model_type] == "janus" and text.find("<|User|>") is None:
+        with suppress(VargenError):  # without that file, transformers spells the roles out too
+            text.add_listed(folder.file("special_tokens_map.json"))
     checkpoint = open_checkpoint(folder.weights())
     family = open_janus if _FAMILIES[model_type] == "janus" else Emu3
     return family(name, Settings(read_json(config), str(config)), checkpoint, text)

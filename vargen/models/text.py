@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor
 
 from vargen.errors import VargenError, quoted
+from vargen.files import read_json
 from vargen.models.base import Prompt
 
 EXAMPLE_PROMPTS = (
@@ -52,6 +53,12 @@ class TextTokenizer:
 
     def find(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
+
+    def add_listed(self, path: Path) -> None:
+        """Append the tokens of a special_tokens_map.json that it lacks, as transformers does."""
+        listed = read_json(path).get("additional_special_tokens") or []
+        tokens = [token.get("content") if isinstance(token, dict) else token for token in listed]
+        self._tokenizer.add_special_tokens([token for token in tokens if isinstance(token, str)])
 
 
 def checked_text(prompt: Prompt, model: str, blank: bool = False) -> str:
