@@ -26,7 +26,9 @@ from vargen.benchmark.plan import Plan, expand_methods
 from vargen.benchmark.plot import pareto_front
 from vargen.benchmark.report import row_titles
 from vargen.benchmark.run import run_benchmark
+from vargen.engine.graphs import Execution
 from vargen.errors import VargenError, VargenWarning
+from vargen.metrics import open_images
 from vargen.png import read_settings
 
 QUICK = Plan(
@@ -190,6 +192,36 @@ def test_a_folder_with_other_settings_is_refused_untouched(mini, finished, chang
     with pytest.raises(VargenError, match=message):
         run_benchmark(mini, replace(QUICK, **change), finished[0])
     assert files(finished[0], "**/*.json") == before
+
+
+def test_compiled_timings_do_not_join_a_plain_run(monkeypatch, mini, finished):
+    monkeypatch.setattr(mini.network, "execution", Execution.choose(mini.device, compile=True))
+    with pytest.raises(VargenError, match="without --compile"):
+        run_benchmark(mini, QUICK, finished[0])
+
+
+def test_a_preset_needs_no_reference_when_nothing_is_scored():
+    assert Plan(preset="imagenet-50k", features="none").checked().export_npz
+
+
+def test_a_runs_folder_is_not_scored_as_one_set(finished):
+    with pytest.raises(VargenError, match="Name one method's folder"):
+        open_images(finished[0])
+    assert open_images(finished[0] / "images" / "ar").count == 3
+
+
+def test_latency_never_includes_building_a_step_for_a_new_prompt_length(
+    tmp_path, monkeypatch, mini
+):
+    plan = replace(QUICK, latency_images=3, prompts=mini.model.examples[:3]).checked()
+    room, warmed = studio.Studio(mini, plan), []
+    monkeypatch.setattr(Execution, "is_eager", False)
+    monkeypatch.setattr(room, "_prefix_slots", [64, 64, 128].__getitem__)
+    monkeypatch.setattr(room, "_warm_up", lambda _, indices: warmed.extend(indices))
+    monkeypatch.setattr(room, "_stream", lambda *_: iter([None]))
+    monkeypatch.setattr(room, "_picture", lambda _: None)
+    room.time(expand_methods([])[0], folder.Shelf(tmp_path, "ar", 3, 0))
+    assert warmed == [0, 2]
 
 
 def test_methods_can_be_added_to_a_run(finished):

@@ -153,6 +153,9 @@ def test_clip_refuses_what_is_not_its_weights(tmp_path, clip_file):
     save_file(dict(list(load_file(clip_file).items())[:-1]), tmp_path / "part.safetensors")
     with pytest.raises(VargenError, match="does not hold CLIP"):
         Clip("tiny-clip", str(tmp_path / "part.safetensors"))
+    (tmp_path / "page.bin").write_text("prompt")
+    with pytest.raises(VargenError, match=r"CLIP tiny-clip \(it is no file of plain tensors"):
+        Clip("tiny/clip", str(tmp_path / "page.bin"))
 
 
 def test_the_command_line_repeats_clips_defaults_faithfully():

@@ -97,7 +97,7 @@ def test_saved_statistics_score_like_their_pictures_under_the_same_protocol_only
         Scorer(replace(scorer.extractor, weights="1")),
         Scorer(scorer.extractor, crop=8),
     ):
-        with pytest.raises(VargenError, match="come from thumbnail"):
+        with pytest.raises(VargenError, match=r"come from thumbnail.*--crop"):
             other.read(path)
     np.savez(path, **{**np.load(path), "format_version": 2})
     with pytest.raises(VargenError, match="Upgrade"):
@@ -153,6 +153,15 @@ def test_prompts_pair_by_record_or_else_by_place(tmp_path):
     assert pair_prompts(images, ["x", "y", "z"]) == ["x", "y", "z"]
     with pytest.raises(VargenError, match="3 images, but there are 2 prompts"):
         pair_prompts(images, ["x", "y"])
+
+
+def test_recorded_class_ids_are_not_taken_for_captions(tmp_path):
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("vargen", json.dumps({"prompt": 207}))
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png", pnginfo=info)
+    with pytest.raises(VargenError, match="class ids"):
+        pair_prompts(open_images(tmp_path), None)
+    assert pair_prompts(open_images(tmp_path), ["a dog"]) == ["a dog"]
 
 
 def test_the_command_reports_every_number_with_its_protocol(

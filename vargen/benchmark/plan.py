@@ -111,7 +111,8 @@ PRESET_SIDE = 256
 def _with_preset(plan: Plan, name: str) -> Plan:
     if (preset := PRESETS.get(name.lower())) is None:
         raise unknown("preset", name, PRESETS)
-    for option, needed in (("prompts", preset.prompts), ("reference", preset.reference)):
+    reference = None if plan.features == NO_FEATURES else preset.reference
+    for option, needed in (("prompts", preset.prompts), ("reference", reference)):
         if needed and getattr(plan, option) is None:
             raise VargenError(f"The preset {name} needs your copy of {needed}. Pass --{option}.")
     count = preset.num_images if plan.num_images is None else plan.num_images

@@ -47,7 +47,7 @@ class Studio:
         self.memory = MemoryMeter(pipe.device)
 
     def settings(self) -> Record:
-        """Everything besides the method that the pictures depend on."""
+        """Everything besides the method that the pictures and their timings depend on."""
         pipe, options = self.pipe, self.plan.options
         sampling = pipe.model.defaults
         sampling = sampling.updated(**{key: options.get(key) for key in vars(sampling)})
@@ -59,6 +59,8 @@ class Studio:
             "parts": {key: value for key, value in pipe.source.items() if key != "model" and value},
             "precision": pipe.precision,
             "device": pipe.device.type,
+            # Timings with and without it must not share a table. Older folders have no such key.
+            "compile": pipe.network.execution.compiler is not None or None,
             "sampling": dataclasses.asdict(sampling),
             "negative_prompt": options.get("negative_prompt"),
             "grid": [self.layout.rows, self.layout.columns],
@@ -118,17 +120,24 @@ class Studio:
         held = shelf.read("latency") or {"machine": None, "seconds": []}
         if not indices or (held["machine"], len(held["seconds"])) == (self.machine, len(indices)):
             return
-        self._warm_up(method, [0])
-        seconds = []
+        seconds, eager = [], self.pipe.network.execution.is_eager
         for index in indices:
+            # A graph or a compiled step serves one length of prefix, and only the latest is kept.
+            slots = self._prefix_slots
+            if not index or (not eager and slots(index) != slots(index - 1)):
+                self._warm_up(method, [index])
             start = time.perf_counter()
             self._picture(next(self._stream(method, [index], shelf.seed, 1)))
             seconds.append(time.perf_counter() - start)
         shelf.write("latency", {"machine": self.machine, "seconds": seconds})
 
+    def _prefix_slots(self, index: int) -> int:
+        negative = self.plan.options.get("negative_prompt")
+        length = self.pipe.model.condition(self.prompts[index], negative, self.layout).length
+        return request.prefix_slots(length, self.pipe.device)
+
     def _batch(self, count: int) -> int:
-        prefix = self.pipe.model.condition(self.prompts[0], None, self.layout).length
-        slots = prefix + self.layout.length
+        slots = self._prefix_slots(0) + self.layout.length
         return min(
             count, request.choose_batch(self.plan.batch_size, count, self.pipe.network, slots)
         )

@@ -39,6 +39,7 @@ class Clip:
         device: str | torch.device = "auto",
     ) -> None:
         open_clip = import_extra("open_clip", "CLIP score")
+        model = model.replace("/", "-")  # papers use OpenAI's spelling, ViT-B/32
         if model not in open_clip.list_models():
             raise unknown("CLIP model", model, open_clip.list_models())
         self.prefix = f"{prefix.strip()} ".lstrip()
@@ -121,6 +122,11 @@ def pair_prompts(images: ImageSet, prompts: Sequence[str] | None) -> list[str]:
     """
     recorded = images.recorded_prompts()
     if recorded is not None:
+        if prompts is None and all(prompt.strip().isdecimal() for prompt in recorded):
+            raise VargenError(
+                f"The images in {images.name} record class ids, which mean nothing to CLIP. "
+                "Pass one caption an image with --prompts FILE."
+            )
         plain = {unicodedata.normalize("NFC", prompt) for prompt in recorded}
         if prompts is None or plain <= set(prompts):
             return recorded

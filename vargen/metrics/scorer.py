@@ -62,7 +62,9 @@ class Scorer:
         if not (conflict := self._conflict(stored, protocol)):
             return stored, images
         if images is None:
-            raise VargenError(f"{conflict} Give the pictures instead, or the matching --features.")
+            raise VargenError(
+                f"{conflict} Give the pictures instead, or the matching --features and --crop."
+            )
         _warn(f"{conflict} Using its {images.count} pictures instead.")
         return None, images
 

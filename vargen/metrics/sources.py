@@ -54,6 +54,11 @@ class ImageSet:
 
 def open_images(path: Path) -> ImageSet:
     """The pictures at a path, in natural order: `2.png` comes before `10.png`."""
+    if (path / "run.json").is_file() and (path / "records").is_dir():
+        raise VargenError(
+            f"{path} is a benchmark run, which mixes several methods' pictures and a plot. "
+            f"Name one method's folder, such as {path / 'images' / 'ar'}."
+        )
     if path.is_dir():
         images = ImageSet.of_files(str(path), sorted(find_images(path), key=_natural))
     elif not path.exists():

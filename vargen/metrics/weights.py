@@ -42,6 +42,8 @@ def import_extra(module: str, purpose: str) -> ModuleType:
 
 def brief(error: BaseException) -> str:
     """A library's error, cut to fit inside a message of ours."""
+    if isinstance(error, pickle.UnpicklingError):  # torch's text advises an unsafe way to load it
+        return "it is no file of plain tensors"
     return textwrap.shorten(str(error), 200, placeholder="").rstrip(".") or type(error).__name__
 
 
