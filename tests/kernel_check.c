@@ -30,7 +30,7 @@ int main(void) {
     Layer layer = {floats(WIDTH, 1),        floats(WIDTH, 1),       matrix(WIDTH, 4 * HEAD),
                    matrix(2 * HEAD, WIDTH), matrix(WIDTH, 2 * FFN), matrix(FFN, WIDTH)};
     Network net = {&layer, floats(WIDTH, 1), {0}, matrix(WIDTH, VOCAB),
-                   1,      WIDTH,            2,   1, HEAD, FFN, VOCAB, 1e-5};
+                   1,      WIDTH,            2,   1, HEAD, VOCAB, 1e-5};
     static int64_t slots[INPUTS];
     static uint8_t visible[INPUTS][SLOTS], all[INPUTS];
     static uint16_t cache[2 * SLOTS * (HEAD + LANES)];

@@ -11,6 +11,8 @@ from scipy.stats import chi2
 from toy import Toy, toy_pipeline
 
 from vargen.acceleration.jacobi import JacobiDrafts
+from vargen.engine.step import Engine, Setup
+from vargen.engine.teacher import teacher_forced
 from vargen.sampling import Sampling
 
 FILTERS = Sampling(guidance_scale=2.0, temperature=1.3, top_k=3, top_p=0.85)
@@ -45,16 +47,31 @@ def p_value(pipe, method, sampling, expected, samples=SAMPLES):
     return chi2.sf(statistic, freedom)
 
 
+class Int8Oracle(oracle.Oracle):
+    """Takes its logits from the kernel, whose rounding moves some codes across top-p's edge."""
+
+    def __init__(self, pipe, prompt):
+        super().__init__(pipe.model, prompt, FILTERS)
+        self.engine = Engine(Setup(pipe.network, self.layout, FILTERS, 1, len(prompt)))
+
+    def guided(self, tape):
+        sequence = torch.tensor([token for _, token, _ in tape] + [0])
+        conditioning = self.model.condition(self.prompt, None, self.layout)
+        blocks = teacher_forced(self.engine, conditioning, sequence)
+        conditional, unconditional = torch.cat([raw for raw, _ in blocks], dim=2)[0]
+        return unconditional + FILTERS.guidance_scale * (conditional - unconditional)
+
+
 @cache
-def plain(precision="int8", end_of_line=False):
-    """With these weights, int8 moves no code across a filter's edge, and it is the faster."""
-    pipe = toy_pipeline(precision, vocab=4, seed=1, end_of_line=end_of_line)
-    return pipe, {prompt: oracle.Oracle(pipe.model, prompt, FILTERS).plain() for prompt in PROMPTS}
+def plain(end_of_line=False):
+    pipe = toy_pipeline("int8", vocab=4, seed=1, end_of_line=end_of_line)
+    return pipe, {prompt: Int8Oracle(pipe, prompt).plain() for prompt in PROMPTS}
 
 
 @pytest.mark.parametrize(
     "method",
     [
+        "ar",
         "exact:window=5,branches=2",
         "sjd:window=4",
         "sjd:window=3,init=repeat-left",
@@ -65,7 +82,7 @@ def plain(precision="int8", end_of_line=False):
         "mc-sjd:window=5,branches=1,coupling=gumbel",
         "mc-sjd:window=9,branches=3,depth=2",
         "mc-sjd:window=9,branches=3,depth=2,coupling=gumbel",
-        "lantern++:window=12,lambda=1",
+        "lantern++:window=12,lambda=1,coupling=gumbel,init=sample-left",
     ],
 )
 def test_lossless_methods_follow_the_model(method):
@@ -74,7 +91,7 @@ def test_lossless_methods_follow_the_model(method):
 
 
 def test_lossless_with_forced_tokens():
-    pipe, expected = plain("fp32", end_of_line=True)
+    pipe, expected = plain(end_of_line=True)
     assert p_value(pipe, "mc-sjd:window=7,branches=2", FILTERS, expected) > ALARM
 
 

@@ -30,14 +30,28 @@ def simulate(cost, slope, tokens=256):
 
 @pytest.mark.parametrize("slope", [0.0, 0.2, 0.6, 1.0])
 @pytest.mark.parametrize("per_token", [0.005, 0.1, 0.4, 1.0])
-def test_it_is_never_much_slower_than_ar_and_near_the_best_window(per_token, slope):
+@pytest.mark.parametrize("fixed", [0.0, 0.9])
+def test_it_is_never_much_slower_than_ar_and_near_the_best_window(fixed, per_token, slope):
     def cost(window):
-        return 1 + per_token * (window - 1)
+        return 1 + per_token * (window - 1) + fixed * (window > 1) * (1 - per_token)
 
     best = min(cost(window) / (1 + slope * math.log2(window)) for window in CPU_WINDOWS)
     first, later = simulate(cost, slope), simulate(cost, slope, 1024)
     assert max(first, later) < 1.05
     assert later < 1.12 * best
+
+
+@pytest.mark.parametrize("disturbed", [1, 2, 4])
+def test_one_disturbed_measurement_is_outgrown(disturbed):
+    def cost(window):
+        return 1 + 0.1 * (window - 1)
+
+    settled = simulate(cost, 0.6, 1024)
+    costs = StepCosts("machine")
+    for _ in range(20):
+        costs.record(1, disturbed, 60.0)
+    simulate(cost, 0.6, 1024)
+    assert simulate(cost, 0.6, 1024) < 1.15 * settled
 
 
 def test_costs_outlive_the_process_and_a_damaged_file_is_ignored():

@@ -182,3 +182,21 @@ for arguments, unwanted in (
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert len(list(tmp_path.glob("fox-*.png"))) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_programs_default_dtype_does_not_change_the_picture(mini, dtype):
+    expected = mini("fox", method="mc-sjd", seed=0).images
+    torch.set_default_dtype(dtype)
+    try:
+        pipe = VargenPipeline.from_pretrained("mini", device="cpu")
+        assert pipe("fox", method="mc-sjd", seed=0).images == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_negative_prompt_that_does_nothing_says_so(mini):
+    with pytest.warns(VargenWarning, match="negative prompt that it does not know"):
+        mini("fox", negative_prompt="blurry")
+    with pytest.warns(VargenWarning, match="does nothing"):
+        mini("fox", negative_prompt="wolf", guidance_scale=1)

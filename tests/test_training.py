@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from vargen.models.catalog import MINI_FOLDER
 from vargen.training import run as training
 from vargen.training.captions import captioned_images
 from vargen.training.recipe import Recipe
+from vargen.training.stages import Stage
 
 CPU = torch.device("cpu")
 SMALL = {"size": 16, "codes": 16, "width": 48, "layers": 1, "batch_size": 4, "decoder_steps": 3}
@@ -112,3 +114,26 @@ def test_a_damaged_model_folder_is_explained(tmp_path, change, message):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(VargenError, match=message):
         VargenPipeline.from_pretrained(config.parent)
+
+
+def test_ctrl_c_saves_the_step_that_was_running(vargen, data, monkeypatch):
+    advance = Stage.advance
+
+    def interrupted(stage):
+        if stage.done == 3:
+            signal.raise_signal(signal.SIGINT)
+        return advance(stage)
+
+    monkeypatch.setattr(Stage, "advance", interrupted)
+    vargen("train", data, "-o", "mini", "--steps", 6, *FLAGS, status=130)
+    resumed = vargen("train", data, "-o", "mini", "--steps", 6, *FLAGS).err
+    assert "after step 4" in resumed
+    assert "--model ./mini" in resumed
+
+
+def test_linked_folders_are_followed_once(tmp_path):
+    paint(tmp_path / "elsewhere" / "cat.png")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data" / "loop").symlink_to(tmp_path / "data")
+    assert captioned_images(tmp_path / "data") == [(tmp_path / "data/link/cat.png", "cat")]

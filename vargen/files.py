@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,8 +17,24 @@ from vargen.errors import VargenError
 def cache_folder() -> Path:
     """Where vargen keeps what it can make again: `$VARGEN_CACHE`, or the user's cache."""
     if chosen := os.environ.get("VARGEN_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vargen"
+
+
+def user_path(path: str | Path) -> Path:
+    """A typed path with `~` expanded. A name like `~notes`, which is nobody's home, stays."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse an output folder now, not after the work. It need not exist yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise VargenError(
+            f"Cannot write in {existing}: {error.strerror}. Choose another --output."
+        ) from error
 
 
 @contextmanager
@@ -32,7 +49,7 @@ def atomic_path(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     try:
         yield scratch
         if overwrite:
-            os.replace(scratch, path)
+            scratch.replace(path)
         else:
             _publish(scratch, path)
     finally:
@@ -46,7 +63,7 @@ def _publish(scratch: Path, path: Path) -> None:
         raise
     except OSError:  # FAT and some network drives have no hard links
         path.touch(exist_ok=False)
-        os.replace(scratch, path)
+        scratch.replace(path)
 
 
 def write_bytes(path: Path, data: bytes, *, overwrite: bool = True) -> None:

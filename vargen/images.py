@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path, PurePath
 from typing import IO
 
@@ -22,9 +23,16 @@ def is_image_name(relative: PurePath) -> bool:
 
 
 def find_images(folder: Path) -> list[Path]:
-    """Every picture below a folder, sorted by path."""
-    paths = (path for path in folder.rglob("*") if is_image_name(path.relative_to(folder)))
-    return sorted(path for path in paths if not path.is_dir())
+    """Every picture below a folder, through links too, sorted by path."""
+    found, visited = [], set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        if (real := Path(root).resolve()) in visited:  # a link back up, or a second way in
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += [Path(root, name) for name in names]
+    return sorted(path for path in found if is_image_name(path.relative_to(folder)))
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

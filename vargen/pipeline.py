@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +21,7 @@ from vargen.devices import choose_device, free_memory
 from vargen.engine.graphs import Execution
 from vargen.engine.network import Network, check_fits, choose_precision
 from vargen.engine.step import Setup
-from vargen.errors import VargenError
+from vargen.errors import VargenError, VargenWarning
 from vargen.models.base import Conditioning, Model, Prompt
 from vargen.models.layout import Layout
 from vargen.models.loading import load_model, published_core
@@ -163,6 +164,9 @@ class VargenPipeline:
             top_p=top_p,
             guidance_interval=guidance_interval,
         )
+        if negative_prompt and not sampling.guided:
+            message = "negative_prompt does nothing unless guidance_scale is above 1."
+            warnings.warn(message, VargenWarning, stacklevel=2)
         layout = self.model.layout(height, width)
         prompts = request.list_prompts(prompt, prompt_embeds, prompt_attention_mask)
         count = request.count_images(len(prompts), num_images_per_prompt)

@@ -66,7 +66,8 @@ def list_prompts(prompt: Any, embeds: Tensor | None, mask: Tensor | None) -> lis
 
 def list_negatives(negative: Any, count: int) -> list[str | None]:
     """One negative prompt, or None, for each prompt."""
-    listed = negative if isinstance(negative, list | tuple) else [negative] * count
+    listed = list(negative) if isinstance(negative, list | tuple) else [negative]
+    listed *= count if len(listed) == 1 else 1
     if len(listed) != count:
         raise VargenError(
             f"There are {len(listed)} negative prompts for {count} prompts. Give one, or one each."
@@ -98,7 +99,7 @@ def list_seeds(seed: Any, generator: Any, count: int) -> Sequence[int]:
         first = check_number("seed", seed, 0, MOST_SEED - count + 1, whole=True)
         return range(first, first + count)
     if len(seed) != count:
-        raise VargenError(f"There are {len(seed)} seeds for {count} images. Give one, or one each.")
+        raise VargenError(f"There are {len(seed)} seeds for {count} images. Give one each.")
     return [check_number("seed", one, 0, MOST_SEED, whole=True) for one in seed]
 
 

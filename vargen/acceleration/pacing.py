@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 PROBING_SHARE = 0.01  # of the time may be lost to checking that the choice still holds
 MEMORY = 80.0  # image steps over which the gain is averaged
 FIRST_SLOPE = 0.5
+DRIFT = 1.5  # a cost is saved again once it has changed by this factor
+MOST_GROWTH = 3.0  # from one window to the next, per doubling, in a sound measurement
 
 
 class StepCosts:
@@ -28,6 +30,7 @@ class StepCosts:
             record = read_json(self.path)
             check_version(record, FORMAT_VERSION, self.path)
             self.seconds = {key: x for key, x in record["seconds"].items() if 0 < x < math.inf}
+        self.saved = dict(self.seconds)
 
     def get(self, images: int, window: int) -> float | None:
         """None if it has not been measured."""
@@ -37,12 +40,12 @@ class StepCosts:
         """Blend in a measurement. A disturbance only ever adds time, so a lower one counts more."""
         old = self.get(images, window)
         weight = 1.0 if old is None else 0.7 if seconds < old else 0.3
-        self.seconds[f"{images}x{window}"] = weight * seconds + (1 - weight) * (old or 0.0)
-        if old is None:
+        key = f"{images}x{window}"
+        self.seconds[key] = weight * seconds + (1 - weight) * (old or 0.0)
+        if not 1 / DRIFT < self.saved.get(key, 0.0) / self.seconds[key] < DRIFT:
+            self.saved = dict(self.seconds)
             with suppress(OSError):  # a read-only cache only costs a few trials next time
-                write_json(
-                    self.path, {"format_version": FORMAT_VERSION, "seconds": dict(self.seconds)}
-                )
+                write_json(self.path, {"format_version": FORMAT_VERSION, "seconds": self.saved})
 
 
 class Pacer:
@@ -73,21 +76,22 @@ class Pacer:
 
     def choose(self, images: int, round_steps: int) -> int:
         """The window for the next round of steps."""
-        costs: list[float] = []
-        for window in self.windows:
-            if (cost := self.costs.get(images, window)) is None:
-                break
-            costs.append(cost)
+        costs = self._known_costs(images)
         rates = [
             self.gain(window) / cost for window, cost in zip(self.windows, costs, strict=False)
         ]
         if not rates:
             return 1
         best = rates.index(max(rates))
-        # Climb through unmeasured windows for as long as the last one was about the best.
-        if len(costs) < len(self.windows) and rates[-1] >= 0.95 * rates[best]:
+        # Climb through unmeasured windows while wider is better and could still win. Drafting has
+        # a fixed cost, so losing to window 1 is no reason to stop.
+        rising = rates[-1] >= 0.95 * max(rates[1:], default=0)
+        promising = self.gain(self.windows[-1]) / costs[-1] > 1.25 * rates[best]
+        if len(costs) < len(self.windows) and rising and (promising or best == len(costs) - 1):
             return self.windows[len(costs)]
         other = best + self.direction
+        if best == 0 and len(rates) > 1:  # the rival of plain sampling need not be its neighbour
+            other = rates.index(max(rates[1:]), 1)
         if not 0 <= other < len(costs):
             self.direction = -self.direction
             return self.windows[best]
@@ -96,3 +100,16 @@ class Pacer:
             return self.windows[best]
         self.credit, self.direction = 0.0, -self.direction
         return self.windows[other]
+
+    def _known_costs(self, images: int) -> list[float]:
+        """Of the first windows. One that was disturbed is held down by its neighbours."""
+        costs: list[float] = []
+        for index, window in enumerate(self.windows):
+            if (cost := self.costs.get(images, window)) is None:
+                break
+            if index:
+                cost = min(
+                    cost, costs[-1] * MOST_GROWTH ** math.log2(window / self.windows[index - 1])
+                )
+            costs = [*(min(narrower, cost) for narrower in costs), cost]
+        return costs

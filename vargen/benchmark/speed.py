@@ -63,6 +63,8 @@ class SpeedRun:
             started = time.perf_counter()
             _ = pipe.network.backend
             yield {"kind": "load", "seconds": time.perf_counter() - started}
+            for method in plan.methods:  # refuse an option that does not suit the model early
+                pipe.stream(model.examples[0], method=method, output_type="tokens")
             self.time_step(1, 1, budget=0, then_decode=True)
             yield {"kind": "memory", "peak_bytes": peak()}
         decoder = time_decoder(model.tokenizer, grid, pipe.device)

@@ -59,6 +59,8 @@ def audit(
     judge = pipe if against is None else VargenPipeline(pipe.model, pipe.device, against)
     texts = list(itertools.islice(itertools.cycle(listed or pipe.model.examples), num_images))
     sampling = options.given(arguments, options.SAMPLING_KEYS)
+    for one in chosen[1:]:  # refuse an option that does not suit the model before any work
+        pipe.stream(texts[0], method=one, output_type="tokens", **sampling)
     rows = []
     for one in chosen:
         results = pipe.stream(
@@ -77,13 +79,19 @@ def audit(
                 for r in bars.track(results, total=num_images, description=one.name)
             )
         if not found.enough:
-            say("Warning: too little randomness for the p-values. Raise --num-images.", "yellow")
+            say(
+                "Warning: too little randomness for the p-values. Use more images, or, if "
+                "sampling is greedy or nearly so, judge by the forbidden tokens alone.",
+                "yellow",
+            )
         if as_json:
             context = {"method": str(one), "model": pipe.model.name, "images": num_images}
             precisions = {"precision": pipe.precision, "against": judge.precision}
             print_json(context | precisions | dataclasses.asdict(found))
         figures = (f"{found.z:+.2f}", f"{found.p_value:.3g}", f"{found.calibration_p:.3g}")
-        outcome = "no bias found" if found.passed else "BIASED"
+        outcome = (
+            "BIASED" if not found.passed else "no bias found" if found.enough else "inconclusive"
+        )
         rows.append((one, *figures, f"{found.forbidden} of {found.tokens}", outcome))
     if not as_json:
         print_table(("Method", "z", "p", "Calibration p", "Forbidden tokens", "Result"), rows)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vargen.errors import VargenError
+from vargen.files import check_writable, user_path
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -31,21 +31,14 @@ class Destination:
         from vargen.images import IMAGE_SUFFIXES
         from vargen.png import file_format
 
-        self.output, self.count, self.overwrite = output.expanduser(), count, overwrite
+        self.output, self.count, self.overwrite = user_path(output), count, overwrite
         self.is_file = output.suffix.lower() in IMAGE_SUFFIXES and not self.output.is_dir()
         if self.is_file:
             file_format(output)
             paths = map(self._numbered, range(0 if overwrite else count))
             if taken := next((path for path in paths if path.exists()), None):
                 raise VargenError(f"{taken} exists. Choose another --output, or add --overwrite.")
-        folder = self.output.parent if self.is_file else self.output
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        try:
-            tempfile.TemporaryFile(dir=existing).close()
-        except OSError as error:
-            raise VargenError(
-                f"Cannot write in {existing}: {error.strerror}. Choose another --output."
-            ) from error
+        check_writable(self.output.parent if self.is_file else self.output)
 
     def save(self, image: Image.Image, index: int, name: str, settings: Settings | None) -> Path:
         """Write picture number `index`. In a folder, it is called `name` or the next free name."""

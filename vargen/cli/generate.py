@@ -125,6 +125,9 @@ def _replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
     stored = settings.record()
     if arguments.get("model", settings.model) != settings.model:  # its defaults and sizes apply
         stored = {key: stored[key] for key in ("prompt", "seed", "method", "device", "precision")}
+    choose_device(arguments.get("device", "cpu"))  # the user's own mistakes are errors
+    if "precision" in arguments:
+        choose_precision(arguments["precision"], choose_device("cpu"))
     try:
         device = choose_device(arguments.get("device", stored["device"]))
         choose_precision(arguments.get("precision", stored["precision"]), device)

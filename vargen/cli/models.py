@@ -11,7 +11,7 @@ import typer
 
 from vargen.cli.console import print_json, print_table, say
 from vargen.errors import VargenError, unknown
-from vargen.files import read_json
+from vargen.files import read_json, user_path
 from vargen.models import imagenet
 from vargen.models.catalog import CATALOG, MINI_FOLDER, MINI_TYPE, Entry, find_entry, format_bytes
 
@@ -55,10 +55,10 @@ def _record(entry: Entry) -> dict[str, Any]:
 def _details(name: str) -> dict[str, Any]:
     entry = find_entry(name)
     if entry is None:
-        folder = os.path.expanduser(name)  # noqa: PTH111 (pathlib's raises on an unknown user)
+        folder = user_path(name)
         if not (name and os.path.exists(folder)):  # noqa: PTH110 (pathlib's, on a long name)
             raise unknown("model", name, CATALOG)
-        return {"family": "mini", "source": name, "prompts": "text"} | _subjects(Path(folder))
+        return {"family": "mini", "source": name, "prompts": "text"} | _subjects(folder)
     if entry.family == "mini":
         return _record(entry) | _subjects(MINI_FOLDER)
     if entry.prompts == "class":

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
+import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +18,22 @@ from vargen.cli.console import progress_bars, say
 from vargen.training.recipe import Recipe
 
 LOG_SECONDS = 30.0
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that a step can end; a second one interrupts."""
+    event = threading.Event()
+
+    def note(*_: object) -> None:
+        event.set()
+        signal.signal(signal.SIGINT, before)
+
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield event
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def train(
@@ -69,6 +90,11 @@ def train(
                 say(line)
                 logged_at = time.monotonic()
 
-        run.train(report)
-    say(f'Done. Try: vargen generate "{min(run.captions)}" --model {output}')
+        with _deferred_interrupt() as interrupted:
+            run.train(report, interrupted.is_set)
+    if interrupted.is_set():
+        say("Stopped and saved. The same command resumes.")
+        raise typer.Exit(130)
+    folder = str(output) if output.is_absolute() else f"./{output}"  # never read as an alias
+    say(f"Done. Try: vargen generate {shlex.join([min(run.captions), '--model', folder])}")
     print(output)

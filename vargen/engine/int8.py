@@ -59,7 +59,6 @@ class Int8Backend(Backend):
             config.heads,
             config.kv_heads,
             config.head_size,
-            config.ffn_width,
             config.vocab_size,
             config.norm_eps,
         )
@@ -67,12 +66,14 @@ class Int8Backend(Backend):
     def new_cache(self, rows: int, slots: int) -> Tensor:
         config = self.config
         shape = (rows, config.layers, 2, config.kv_heads, slots, round_up(config.head_size, LANES))
-        return torch.empty(shape, dtype=self.cache_dtype)  # the kernel reads only visible slots
+        return torch.empty(
+            shape, dtype=self.cache_dtype, device="cpu"
+        )  # only written slots are read
 
     def forward(self, inputs: Inputs, cache: Tensor) -> Tensor:
         config = self.config
         rows, count, slots = len(cache), inputs.x.shape[1], cache.shape[-2]
-        logits = torch.empty(rows, count, config.vocab_size, dtype=torch.float32)
+        logits = torch.empty(rows, count, config.vocab_size, dtype=torch.float32, device="cpu")
         buffers = (
             _buffer(inputs.x, torch.float32, rows, count, config.width),
             _buffer(inputs.rotations, torch.float32, rows, count, config.head_size // 2, 2),
@@ -90,6 +91,6 @@ class Int8Backend(Backend):
 
 def _buffer(tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
     """C checks nothing, so a mistake in a method must be caught here."""
-    if tensor.dtype != dtype or tensor.shape != shape:
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_cpu:
         raise TypeError(f"Expected {dtype} {shape}, got {tensor.dtype} {tuple(tensor.shape)}.")
     return tensor.contiguous()

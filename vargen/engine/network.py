@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -21,6 +23,9 @@ from vargen.models.layout import Layout
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 BYTES_PER_WEIGHT = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1 + 4 / 128}
+# Beside the weights: a cache, the embeddings and the image tokenizer, which grow with the model.
+WORKING_SHARE = 0.25
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 NO_KERNEL = (
     "vargen's CPU kernel is missing, or has no vector code for this processor. To build it, "
     "install a C compiler (gcc or clang) and reinstall vargen."
@@ -54,17 +59,20 @@ def device_memory(device: torch.device) -> tuple[int, int]:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)
     memory = psutil.virtual_memory()
-    return memory.available, memory.total
+    total = memory.total
+    with suppress(OSError, ValueError):  # outside a container the file is absent or says "max"
+        total = min(total, int(CONTAINER_LIMIT.read_text()))
+    return min(memory.available, total), total
 
 
 def check_fits(name: str, core: CoreConfig, device: torch.device, precision: str) -> None:
-    """Refuse weights that exceed the device's memory, and warn if they exceed what is free."""
-    needed = core.parameters * BYTES_PER_WEIGHT[precision]
+    """Refuse a model that exceeds the device's memory, and warn if it exceeds what is free."""
+    needed = core.parameters * (BYTES_PER_WEIGHT[precision] + WORKING_SHARE)
     free, total = device_memory(device)
     if needed <= free:
         return
     problem = (
-        f"{name} needs {needed / 1e9:.1f} GB for its weights at {precision}, and {device} has "
+        f"{name} needs at least {needed / 1e9:.1f} GB at {precision}, and {device} has "
         f"{free / 1e9:.1f} GB free of {total / 1e9:.1f} GB."
     )
     if needed > total:

@@ -95,7 +95,7 @@ class Noise:
         if self.kernel is None or torch.compiler.is_compiling():
             return streams_in_torch(starts, self.offsets[:length], gumbel)
         starts = starts.contiguous()
-        out = torch.empty(*starts.shape, length, dtype=torch.float32)
+        out = starts.new_empty(*starts.shape, length, dtype=torch.float32)
         self.kernel.library.vargen_noise(
             self.kernel.machine(), starts.data_ptr(), starts.numel(), length, gumbel, out.data_ptr()
         )

@@ -85,8 +85,10 @@ class Engine:
             *rows, 1, setup.prefix_length, dtype=torch.bool, device=device
         )
         self.image_rotation = torch.zeros(*rows, 1, dtype=torch.int64, device=device)
-        self.vectors = torch.zeros(*rows, 1, model.core.width, device=device)
-        self.certain = torch.full((model.core.vocab_size,), -torch.inf, device=device)
+        self.vectors = torch.zeros(*rows, 1, model.core.width, dtype=torch.float32, device=device)
+        self.certain = torch.full(
+            (model.core.vocab_size,), -torch.inf, dtype=torch.float32, device=device
+        )
         self.certain[0] = 0
         self.overflowed: Tensor | None = None
         if network.precision == "fp16":

@@ -23,6 +23,7 @@ def teacher_forced(
     """
     yield engine.prefill(0, conditioning), engine.slots[None, :1]
     sequence = sequence.to(engine.slots.device)
-    for positions in engine.slots[None, : len(sequence) - 1].split(BLOCK, dim=1):
+    for start in range(0, len(sequence) - 1, BLOCK):
+        positions = engine.slots[None, start : min(start + BLOCK, len(sequence) - 1)]
         feed = Feed(sequence[positions], positions, torch.ones_like(positions, dtype=torch.bool))
         yield engine.forward(feed), positions + 1

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 
 from vargen.devices import choose_device
 from vargen.errors import VargenError, quoted, unknown
+from vargen.files import user_path
 from vargen.metrics.extractors import Extractor
 from vargen.metrics.features import Progress, extract, no_progress
 from vargen.metrics.sources import ImageSet
@@ -100,14 +101,14 @@ def _load(open_clip: Any, model: str, weights: str) -> tuple[Any, Any]:
             raise UnavailableError(
                 f"{error} Pass a local copy with --clip-weights FILE."
             ) from error
-    if not Path(weights).expanduser().is_file():
+    if not user_path(weights).is_file():
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(model)) or "none"
         raise VargenError(
             f"The CLIP weights {quoted(weights, 200)} are neither a file nor a tag of {model}. "
             f"Its tags are: {tags}."
         )
     try:
-        return load(Path(weights).expanduser())
+        return load(user_path(weights))
     except (RuntimeError, AssertionError, EOFError, SafetensorError, pickle.PickleError) as error:
         raise VargenError(
             f"{weights} does not hold CLIP {model} ({brief(error)}). Give open_clip's "

@@ -123,7 +123,7 @@ class MiniModel(Model):
         if isinstance(prompt, Tensor):
             raise VargenError(f"{self.name} has no text encoder. Pass prompt, not prompt_embeds.")
         wanted = self.vocabulary.encode(str(prompt))
-        unwanted = self.vocabulary.encode(negative) if negative else []
+        unwanted = self.vocabulary.encode(negative, negative=True) if negative else []
         return Conditioning(1, lambda: (self._prefix(wanted), self._prefix(unwanted)))
 
     def load_tokenizer(self) -> ImageTokenizer:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vargen.errors import VargenError, quoted
+from vargen.files import user_path
 from vargen.models.checkpoints import WEIGHT_SUFFIXES
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w./-]*))?", re.ASCII)
@@ -43,7 +44,7 @@ def locate(source: str | Path) -> tuple[Folder, str | None]:
 
     What can only be a mistyped path is refused without asking the hub.
     """
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    path = user_path(source)
     if os.path.exists(path) and str(source):  # noqa: PTH110 (pathlib's raises on a long name)
         return (Folder(path), None) if path.is_dir() else (Folder(path.parent), path.name)
     found = _HUB_ID.fullmatch(source) if isinstance(source, str) else None

@@ -29,23 +29,24 @@ class Vocabulary:
         self.ids = {word: index for index, word in enumerate(words)}
         self.examples = examples[:: max(1, len(examples) // EXAMPLES_NAMED)][:EXAMPLES_NAMED]
 
-    def encode(self, prompt: str) -> list[int]:
-        """The sorted ids of the prompt's known words. Warns about the others."""
+    def encode(self, prompt: str, negative: bool = False) -> list[int]:
+        """The sorted ids of the known words; others get a warning. A `negative` may have none."""
         forms = {word: self._known_form(word) for word in split_words(prompt)}
         strangers = [word for word, form in forms.items() if form is None]
         hints = ", ".join(self._describe(word) for word in strangers[:MOST_WORDS_NAMED])
         if len(strangers) > MOST_WORDS_NAMED:
             hints += f" and {len(strangers) - MOST_WORDS_NAMED} more"
-        if len(strangers) == len(forms):
+        if len(strangers) == len(forms) and not negative:
             raise VargenError(
                 f"{self.model_name} knows no word of the prompt {quoted(prompt)}"
                 f"{': ' if hints else ''}{hints}. It draws only what it was trained on, such as "
-                f"{', '.join(map(repr, self.examples))}; `vargen models {self.model_name}` lists it all. "
-                "For any prompt use a large model, such as --model janus-pro-1b or "
+                f"{', '.join(map(repr, self.examples))}; `vargen models {self.model_name}` lists "
+                "it all. For any prompt use a large model, such as --model janus-pro-1b or "
                 "--model llamagen-xl-t2i-512."
             )
         if strangers:
-            message = f"{self.model_name} ignores words that it does not know: {hints}."
+            place = " of the negative prompt" * negative
+            message = f"{self.model_name} ignores words{place} that it does not know: {hints}."
             warnings.warn(message, VargenWarning, stacklevel=2)
         return sorted({self.ids[form] for form in forms.values() if form is not None})
 

@@ -9,6 +9,7 @@ import unicodedata
 from pathlib import Path
 
 from vargen.errors import VargenError
+from vargen.files import user_path
 
 MOST_BYTES = 256 * 2**20
 
@@ -32,7 +33,7 @@ def read_text(source: str | Path) -> str:
         if str(source) == "-":
             data = sys.stdin.buffer.read(MOST_BYTES + 1)
         else:
-            with Path(source).expanduser().open("rb") as file:
+            with user_path(source).open("rb") as file:
                 data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise VargenError(f"Cannot read {source}: {error.strerror}. Check the path.") from error

@@ -50,7 +50,7 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
 
 def _key(path: Path) -> str:
     """macOS and Windows spell one file's name in more than one way."""
-    return unicodedata.normalize("NFC", path.as_posix()).casefold()
+    return unicodedata.normalize("NFC", path.absolute().as_posix()).casefold()
 
 
 def _tabled_captions(folder: Path, pictures: set[str]) -> dict[str, str]:

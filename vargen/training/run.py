@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from vargen.errors import VargenError
-from vargen.files import atomic_path, check_version
+from vargen.files import atomic_path, check_version, check_writable
 from vargen.images import read_image
 from vargen.models.mini import MiniConfig, save_folder
 from vargen.sampling import Sampling
@@ -47,6 +47,7 @@ class TrainingRun:
     ) -> None:
         self.output, self.recipe = output, recipe
         saved = self._saved_state()
+        check_writable(output)
         pixels, self.captions = _load_pictures(data, recipe)
         digest = hashlib.sha256(pixels.numpy().tobytes() + json.dumps(self.captions).encode())
         self.settings = dataclasses.asdict(recipe) | {"data": digest.hexdigest()[:16]}
@@ -76,16 +77,17 @@ class TrainingRun:
         for stage in self.stages if saved else []:
             stage.restore(saved[stage.name])
 
-    def train(self, report: Report) -> None:
-        """Take the remaining steps, saving every minute and at the end."""
+    def train(self, report: Report, stop: Callable[[], bool] = lambda: False) -> None:
+        """Take the remaining steps, or those until `stop`. It saves every minute and at the end."""
+        self.save()  # the codebook is worth keeping already
         saved_at = time.monotonic()
         for stage in self.stages:
-            while stage.done < stage.steps:
+            while stage.done < stage.steps and not stop():
                 loss = stage.advance()
                 if not math.isfinite(loss):
                     raise VargenError(
                         f"The {stage.name}'s training diverged at step {stage.done}; the last save "
-                        "is intact. Start again with a larger --batch-size or another --seed."
+                        "is intact. Start again in a new --output, with another --seed."
                     )
                 if time.monotonic() - saved_at > SAVE_SECONDS:
                     self.save()

@@ -37,7 +37,7 @@ class Network(Structure):
         ("layers", POINTER(Layer)),
         ("norm", c_void_p),
         *_fields(Matrix, "head_hidden head"),
-        *_fields(c_int64, "layer_count width heads kv_heads head_size ffn_width vocab_size"),
+        *_fields(c_int64, "layer_count width heads kv_heads head_size vocab_size"),
         ("norm_eps", c_double),
     )
 

@@ -93,9 +93,10 @@ static void attend_head(void *argument, int64_t task, int64_t member) {
     const Routines *routines = w->machine->routines;
     const Layer *layer = &net->layers[w->layer];
     int64_t row = task / net->kv_heads, kv_head = task % net->kv_heads;
-    int64_t size = net->head_size, padded = round_up(size, LANES), sharing = net->heads / net->kv_heads;
-    int64_t block = pass->slot_count * padded;
-    uint16_t *keys = pass->cache + ((row * net->layer_count + w->layer) * 2 * net->kv_heads + kv_head) * block;
+    int64_t size = net->head_size, padded = round_up(size, LANES);
+    int64_t sharing = net->heads / net->kv_heads, block = pass->slot_count * padded;
+    int64_t first_head = (row * net->layer_count + w->layer) * 2 * net->kv_heads;
+    uint16_t *keys = pass->cache + (first_head + kv_head) * block;
     uint16_t *values = keys + net->kv_heads * block;
     float *head = scratch_of(w, member), *answer = head + padded, *scores = answer + padded;
     memset(head, 0, padded * sizeof(float));
@@ -109,7 +110,8 @@ static void attend_head(void *argument, int64_t task, int64_t member) {
         routines->to_half(head, padded, values + slot * padded);
     }
     for (int64_t token = w->row_start[row]; token < w->row_start[row + 1]; token++) {
-        Context context = {keys, values, w->seen + token * w->slot_room, w->seen_count[token], padded};
+        const int32_t *seen = w->seen + token * w->slot_room;
+        Context context = {keys, values, seen, w->seen_count[token], padded};
         for (int64_t h = kv_head * sharing; h < (kv_head + 1) * sharing; h++) {
             rotate(w->wide + token * layer->qkv.outputs + h * size,
                    pass->rotations + w->source[token] * size, size, 1 / sqrtf((float)size), head);
@@ -126,7 +128,8 @@ static int64_t gather(Work *w) {
     for (int64_t input = 0; input < pass->rows * pass->inputs; input++) {
         if (input % pass->inputs == 0) w->row_start[input / pass->inputs] = token;
         if (!pass->active[input]) continue;
-        memcpy(w->x + token * round_up(width, PANEL), pass->x + input * width, width * sizeof(float));
+        float *x = w->x + token * round_up(width, PANEL);
+        memcpy(x, pass->x + input * width, width * sizeof(float));
         const uint8_t *visible = pass->visible + input * pass->slot_count;
         int32_t *seen = w->seen + token * w->slot_room;
         int64_t n = 0;
@@ -151,7 +154,8 @@ static void score_wanted(Team *team, Work *w) {
     w->count = kept;
     w->norm = net->norm;
     if (net->head_hidden.values) project(team, w, prepare_normed, &net->head_hidden, w->wide, 0);
-    project(team, w, net->head_hidden.values ? prepare_gelu : prepare_normed, &net->head, w->wide, 0);
+    Task prepare = net->head_hidden.values ? prepare_gelu : prepare_normed;
+    project(team, w, prepare, &net->head, w->wide, 0);
     size_t bytes = net->vocab_size * sizeof(float);
     for (int64_t input = 0, token = 0; input < w->pass->rows * w->pass->inputs; input++) {
         float *logits = w->pass->logits + input * net->vocab_size;

@@ -45,7 +45,7 @@ typedef struct {
     const float *norm;
     Matrix head_hidden; /* has no values if the head is one matrix */
     Matrix head;
-    int64_t layer_count, width, heads, kv_heads, head_size, ffn_width, vocab_size;
+    int64_t layer_count, width, heads, kv_heads, head_size, vocab_size;
     double norm_eps;
 } Network;
 

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { TASK_BYTES = 1 << 17, BLOCK_ROWS = 32 };
+enum { TASK_BYTES = 1 << 19, BLOCK_ROWS = 32 };
 
 typedef struct {
     const Routines *routines;
@@ -51,11 +51,13 @@ static void lead(Team *team, void *argument) {
 int vargen_linear(const Machine *machine, const Matrix *w, const float *x, int64_t rows,
                   float *out) {
     int64_t n = w->inputs, groups = group_count(n);
-    Activations a = {malloc(rows * n * sizeof(int16_t)), malloc(rows * groups * sizeof(float)), rows};
+    Activations a = {malloc(rows * n * sizeof(int16_t)), malloc(rows * groups * sizeof(float)),
+                     rows};
     int failed = !a.values || !a.scales;
     if (!failed) {
         for (int64_t row = 0; row < rows; row++)
-            machine->routines->quantise(x + row * n, w, a.values + row * n, a.scales + row * groups);
+            machine->routines->quantise(x + row * n, w, a.values + row * n,
+                                        a.scales + row * groups);
         team_run(machine, lead, &(Call){machine, w, a, out});
     }
     free(a.values);

@@ -19,7 +19,7 @@ def round_up(size: int, unit: int) -> int:
 
 def padded_vector(vector: Tensor) -> Tensor:
     """A float32 copy of a norm's weight or a bias, padded with zeros like the matrices."""
-    return F.pad(vector.float(), (0, -len(vector) % PANEL)).contiguous()
+    return F.pad(vector.float().cpu(), (0, -len(vector) % PANEL)).contiguous()
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,8 +35,8 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     gains = torch.maximum(weight.amax(0), -weight.amin(0)).float().clamp_(min=1e-20)
     outputs, inputs = (round_up(size, PANEL) for size in weight.shape)
     groups = round_up(inputs, GROUP) // GROUP
-    values = torch.empty(outputs // PANEL, inputs // 2, PANEL, 2, dtype=torch.int8)
-    scales = torch.empty(outputs // PANEL, groups, PANEL)
+    values = torch.empty(outputs // PANEL, inputs // 2, PANEL, 2, dtype=torch.int8, device="cpu")
+    scales = torch.empty(outputs // PANEL, groups, PANEL, dtype=torch.float32, device="cpu")
     # Seen as int16, a pair of weights moves as one element, which makes the transpose fast.
     pairs = values.view(torch.int16).squeeze(-1)
     panels = max(1, BLOCK_WEIGHTS // (inputs * PANEL))
@@ -77,7 +77,7 @@ class Int8Linear(torch.nn.Module):
         matrix = describe(*self.tensors)
         rows = x.float().cpu().flatten(0, -2).view(-1, self.inputs)
         rows = F.pad(rows, (0, matrix.inputs - self.inputs)).contiguous()
-        out = torch.empty(len(rows), matrix.outputs)
+        out = rows.new_empty(len(rows), matrix.outputs)
         call = self.kernel.library.vargen_linear
         check_status(
             call(self.kernel.machine(), matrix, rows.data_ptr(), len(rows), out.data_ptr())

@@ -27,7 +27,8 @@ static void fill_stream(void *argument, int64_t stream, int64_t member) {
     for (int64_t first = 0; first < request->length; first += BLOCK) {
         float block[BLOCK];
         int64_t n = least(BLOCK, request->length - first), padded = round_up(n, LANES);
-        for (int64_t i = 0; i < padded; i++, state += 0x9e3779b97f4a7c15u) block[i] = uniform(state);
+        for (int64_t i = 0; i < padded; i++, state += 0x9e3779b97f4a7c15u)
+            block[i] = uniform(state);
         if (request->gumbel) request->routines->uniform_to_gumbel(block, padded);
         memcpy(request->out + stream * request->length + first, block, n * sizeof(float));
     }
@@ -43,5 +44,6 @@ void vargen_noise(const Machine *machine, const uint64_t *starts, int64_t stream
                   int64_t gumbel, float *out) {
     Machine sized = *machine;
     sized.threads = least(machine->threads, least(1 + streams / 2, 1 + streams * length / 8192));
-    team_run(&sized, lead, &(Request){machine->routines, starts, streams, length, gumbel != 0, out});
+    Request request = {machine->routines, starts, streams, length, gumbel != 0, out};
+    team_run(&sized, lead, &request);
 }
