@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ from vargen.limits import MOST_IMAGES
 from vargen.sampling import check_number
 
 
+@options.shared(options.MODEL, options.SAMPLING)
 def audit(
     method: Annotated[
         list[str] | None, typer.Option(help="The method to test; repeatable. Default: exact.")
@@ -27,25 +28,9 @@ def audit(
     column: options.Column = None,
     batch_size: options.BatchSize = None,
     as_json: options.Json = False,
-    model: options.ModelName = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    compile: options.Compile = None,
-    size: options.Size = None,
-    heads: options.Heads = None,
-    tokenizer: options.Tokenizer = None,
-    text_encoder: options.TextEncoder = None,
-    guidance_scale: options.GuidanceScale = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    guidance_interval: options.GuidanceInterval = None,
-    negative_prompt: options.NegativePrompt = None,
-    height: options.Height = None,
-    width: options.Width = None,
+    **arguments: Any,
 ) -> None:
     """Test whether a method samples from the model's distribution."""
-    arguments = dict(locals())
     check_number("--num-images", num_images, 1, MOST_IMAGES, whole=True)
 
     from vargen.acceleration import parse_method
@@ -58,7 +43,7 @@ def audit(
     pipe = options.open_pipeline(arguments)
     judge = pipe if against is None else VargenPipeline(pipe.model, pipe.device, against)
     texts = list(itertools.islice(itertools.cycle(listed or pipe.model.examples), num_images))
-    sampling = options.given(arguments, options.SAMPLING_KEYS)
+    sampling = options.given(arguments, options.SAMPLING)
     for one in chosen[1:]:  # refuse an option that does not suit the model before any work
         pipe.stream(texts[0], method=one, output_type="tokens", **sampling)
     rows = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +12,7 @@ from vargen.cli.console import print_json, print_table, say
 from vargen.prompts import read_prompts
 
 
+@options.shared(options.MODEL, options.SAMPLING)
 def bench(
     method: Annotated[
         list[str] | None,
@@ -56,27 +57,11 @@ def bench(
     clip_model: score.ClipModel = score.CLIP_MODEL,
     clip_weights: score.ClipWeights = score.CLIP_WEIGHTS,
     clip_prefix: score.ClipPrefix = score.CLIP_PREFIX,
-    model: options.ModelName = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    compile: options.Compile = None,
-    size: options.Size = None,
-    heads: options.Heads = None,
-    tokenizer: options.Tokenizer = None,
-    text_encoder: options.TextEncoder = None,
-    guidance_scale: options.GuidanceScale = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    guidance_interval: options.GuidanceInterval = None,
-    negative_prompt: options.NegativePrompt = None,
-    height: options.Height = None,
-    width: options.Width = None,
     batch_size: options.BatchSize = None,
     as_json: options.Json = False,
+    **arguments: Any,
 ) -> None:
     """Draw the same prompts and seeds with several methods, and report speed against quality."""
-    arguments = dict(locals())
     listed = None if prompts is None else read_prompts(prompts, column)
 
     from vargen.benchmark import tables
@@ -90,7 +75,7 @@ def bench(
         num_images=num_images,
         shuffle=shuffle,
         seed=seed,
-        options=options.given(arguments, options.SAMPLING_KEYS),
+        options=options.given(arguments, options.SAMPLING),
         batch_size=batch_size,
         latency_images=latency_images,
         audit_images=audit_images,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +15,7 @@ from vargen.sampling import check_number
 MOST_METHODS = 40
 
 
+@options.shared(options.MODEL, options.SAMPLING)
 def compare(
     prompt: Annotated[str, typer.Argument(help="Text, or a class name or id.")],
     method: Annotated[
@@ -26,25 +27,9 @@ def compare(
     ] = Path(),
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
-    model: options.ModelName = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    compile: options.Compile = None,
-    size: options.Size = None,
-    heads: options.Heads = None,
-    tokenizer: options.Tokenizer = None,
-    text_encoder: options.TextEncoder = None,
-    guidance_scale: options.GuidanceScale = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    guidance_interval: options.GuidanceInterval = None,
-    negative_prompt: options.NegativePrompt = None,
-    height: options.Height = None,
-    width: options.Width = None,
+    **arguments: Any,
 ) -> None:
     """Draw one labelled sheet: the same seed under several methods, with steps and seconds."""
-    arguments = dict(locals())
     destination = Destination(output, 1, overwrite)
 
     from vargen.acceleration import method_names, parse_method
@@ -55,7 +40,7 @@ def compare(
     check_number("The number of methods", len(chosen), 1, MOST_METHODS, whole=True)
     seed = list_seeds(seed, None, 1)[0]
     pipe = options.open_pipeline(arguments)
-    sampling = options.given(arguments, options.SAMPLING_KEYS)
+    sampling = options.given(arguments, options.SAMPLING)
     for one in chosen:  # refuse any option that does not suit the model before drawing
         pipe.stream(prompt, method=one, seed=seed, **sampling)
     results = []

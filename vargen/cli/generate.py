@@ -16,6 +16,7 @@ from vargen.limits import MOST_IMAGES
 from vargen.sampling import check_number
 
 
+@options.shared(options.MODEL, options.SAMPLING)
 def generate(
     prompt: Annotated[
         list[str] | None,
@@ -38,25 +39,11 @@ def generate(
     overwrite: options.Overwrite = False,
     batch_size: options.BatchSize = None,
     as_json: options.Json = False,
-    model: options.ModelName = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    compile: options.Compile = None,
-    size: options.Size = None,
-    heads: options.Heads = None,
-    tokenizer: options.Tokenizer = None,
-    text_encoder: options.TextEncoder = None,
-    guidance_scale: options.GuidanceScale = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    guidance_interval: options.GuidanceInterval = None,
-    negative_prompt: options.NegativePrompt = None,
-    height: options.Height = None,
-    width: options.Width = None,
+    **arguments: Any,
 ) -> None:
     """Draw pictures, and print the path of each."""
-    arguments = {key: value for key, value in locals().items() if value is not None}
+    arguments |= {"method": method, "seed": seed, "batch_size": batch_size}
+    arguments = options.given(arguments, arguments)
     texts: list[Any] = list(prompt or [])
     if prompts is not None:
         from vargen.prompts import read_prompts
@@ -85,7 +72,7 @@ def generate(
             on_progress=None
             if bars.disable
             else lambda now: bars.update(bar, completed=now.images_done),
-            **options.given(arguments, ("seed", "batch_size", *options.SAMPLING_KEYS)),
+            **options.given(arguments, ("seed", "batch_size", *options.SAMPLING)),
         )
         started, steps, printed = time.perf_counter(), 0, 0
         held: dict[int, dict[str, Any]] = {}  # files are written at once, but listed in order

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +13,8 @@ from vargen.cli.console import say
 
 if TYPE_CHECKING:
     from vargen.pipeline import VargenPipeline
+
+Command = Callable[..., None]
 
 
 def _model(*names: str, help: str) -> Any:
@@ -22,30 +26,8 @@ def _sampling(*names: str, help: str) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False)
 
 
-ModelName = Annotated[
-    str | None, _model("--model", "-m", help="Alias, hub id, folder or file. Default: mini.")
-]
 Device = Annotated[str | None, _model(help="auto (the default), cpu, cuda, cuda:1 or mps.")]
-Precision = Annotated[str | None, _model(help="auto (the default), fp32, bf16, fp16 or int8.")]
-Compile = Annotated[
-    bool | None,
-    _model("--compile/--eager", help="Add torch.compile (slow to start), or drop CUDA graphs."),
-]
-Size = Annotated[int | None, _model(help="Pixels, for a checkpoint whose name does not tell.")]
-Heads = Annotated[int | None, _model(help="Attention heads, for an unpublished width.")]
-Tokenizer = Annotated[str | None, _model(help="An image tokenizer in place of the model's own.")]
-TextEncoder = Annotated[str | None, _model(help="A T5 folder or hub id, for LlamaGen.")]
 
-GuidanceScale = Annotated[
-    float | None, _sampling("--guidance-scale", "--cfg", help="1 or less turns guidance off.")
-]
-Temperature = Annotated[float | None, _sampling(help="0 is greedy.")]
-TopK = Annotated[int | None, _sampling(help="Keep this many codes; 0 keeps all.")]
-TopP = Annotated[float | None, _sampling(help="Keep this much mass; 1 keeps all.")]
-GuidanceInterval = Annotated[int | None, _sampling(help="LlamaGen's cfg_interval; -1 guides all.")]
-NegativePrompt = Annotated[str | None, _sampling(help="What guidance steers away from.")]
-Height = Annotated[int | None, _sampling(help="Pixels, for models that draw several sizes.")]
-Width = Annotated[int | None, _sampling(help="Pixels, for models that draw several sizes.")]
 
 PromptFile = Annotated[
     Path | None,
@@ -56,28 +38,68 @@ BatchSize = Annotated[int | None, typer.Option(help="Images in flight at once.")
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 
-MODEL_KEYS = ("device", "precision", "size", "heads", "tokenizer", "text_encoder")
-SAMPLING_KEYS = (
-    "guidance_scale",
-    "temperature",
-    "top_k",
-    "top_p",
-    "guidance_interval",
-    "negative_prompt",
-    "height",
-    "width",
-)
+MODEL: dict[str, Any] = {
+    "model": Annotated[
+        str | None, _model("--model", "-m", help="Alias, hub id, folder or file. Default: mini.")
+    ],
+    "device": Device,
+    "precision": Annotated[
+        str | None, _model(help="auto (the default), fp32, bf16, fp16 or int8.")
+    ],
+    "compile": Annotated[
+        bool | None,
+        _model("--compile/--eager", help="Add torch.compile (slow to start), or drop CUDA graphs."),
+    ],
+    "size": Annotated[
+        int | None, _model(help="Pixels, for a checkpoint whose name does not tell.")
+    ],
+    "heads": Annotated[int | None, _model(help="Attention heads, for an unpublished width.")],
+    "tokenizer": Annotated[
+        str | None, _model(help="An image tokenizer in place of the model's own.")
+    ],
+    "text_encoder": Annotated[str | None, _model(help="A T5 folder or hub id, for LlamaGen.")],
+}
+SAMPLING: dict[str, Any] = {
+    "guidance_scale": Annotated[
+        float | None, _sampling("--guidance-scale", "--cfg", help="1 or less turns guidance off.")
+    ],
+    "temperature": Annotated[float | None, _sampling(help="0 is greedy.")],
+    "top_k": Annotated[int | None, _sampling(help="Keep this many codes; 0 keeps all.")],
+    "top_p": Annotated[float | None, _sampling(help="Keep this much mass; 1 keeps all.")],
+    "guidance_interval": Annotated[
+        int | None, _sampling(help="LlamaGen's cfg_interval; -1 guides all.")
+    ],
+    "negative_prompt": Annotated[str | None, _sampling(help="What guidance steers away from.")],
+    "height": Annotated[int | None, _sampling(help="Pixels, for models that draw several sizes.")],
+    "width": Annotated[int | None, _sampling(help="Pixels, for models that draw several sizes.")],
+}
 
 
-def given(arguments: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    """Those of a command's `arguments` (its `locals()`) that are among `keys` and were set."""
+def shared(*groups: dict[str, Any]) -> Callable[[Command], Command]:
+    """Give a command these groups of options. It gets them in `**arguments`, None if unset."""
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command, eval_str=True).parameters.values()
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for group in groups
+            for name, kind in group.items()
+        ]
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def given(arguments: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Those of a command's `arguments` that are among `keys` and were set."""
     return {key: arguments[key] for key in keys if arguments.get(key) is not None}
 
 
 def pipeline_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """A command's model options, as the pipeline's keywords."""
     switch = {True: {"compile": True}, False: {"cuda_graphs": False}, None: {}}
-    return given(arguments, MODEL_KEYS) | switch[arguments.get("compile")]
+    return given(arguments, MODEL.keys() - {"model", "compile"}) | switch[arguments.get("compile")]
 
 
 def open_pipeline(arguments: dict[str, Any]) -> VargenPipeline:

@@ -14,6 +14,7 @@ from vargen.limits import MOST_BATCH
 from vargen.sampling import check_number
 
 
+@options.shared(options.MODEL)
 def speed(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Use the alias's shape; download nothing.")
@@ -31,17 +32,9 @@ def speed(
     seconds: Annotated[float, typer.Option(help="Time spent on each figure of a step.")] = 1.0,
     peer: Annotated[bool, typer.Option(help="Time transformers' Llama of the same shape.")] = True,
     as_json: options.Json = False,
-    model: options.ModelName = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    compile: options.Compile = None,
-    size: options.Size = None,
-    heads: options.Heads = None,
-    tokenizer: options.Tokenizer = None,
-    text_encoder: options.TextEncoder = None,
+    **arguments: Any,
 ) -> None:
     """Time a step beside transformers and this machine's floor."""
-    arguments = dict(locals())
 
     from vargen.acceleration import parse_method
     from vargen.acceleration.methods import MOST_WINDOW
@@ -61,6 +54,7 @@ def speed(
         budget=check_number("--seconds", seconds, 0, 3600),
     )
     if random_weights:
+        model = arguments["model"]
         if model is None or options.given(
             arguments, ("size", "heads", "tokenizer", "text_encoder")
         ):

@@ -58,18 +58,7 @@ def train(
     ] = False,
 ) -> None:
     """Train a small text-to-image model, like the bundled one."""
-    keys = (
-        "steps",
-        "decoder_steps",
-        "batch_size",
-        "size",
-        "codes",
-        "width",
-        "layers",
-        "mirror",
-        "seed",
-    )
-    recipe = Recipe(**options.given(locals(), keys))
+    recipe = Recipe(**options.given(locals(), Recipe.__dataclass_fields__))
 
     from vargen.devices import choose_device
     from vargen.training.run import TrainingRun
