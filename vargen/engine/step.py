@@ -85,7 +85,10 @@ class Engine:
             *rows, 1, setup.prefix_length, dtype=torch.bool, device=device
         )
         self.image_rotation = torch.zeros(*rows, 1, dtype=torch.int64, device=device)
-        self.vectors = torch.zeros(*rows, 1, model.core.width, dtype=torch.float32, device=device)
+        self.vectors: Tensor | None = None
+        if model.prompts_every_position:
+            shape = (*rows, layout.length, model.core.width)
+            self.vectors = torch.zeros(shape, dtype=torch.float32, device=device)
         self.certain = torch.full(
             (model.core.vocab_size,), -torch.inf, dtype=torch.float32, device=device
         )
@@ -123,9 +126,8 @@ class Engine:
         self.prefix_visible[row, :, 0, :longest] = active
         for branch, prefix in enumerate(prefixes):
             self.image_rotation[row, branch].fill_(prefix.image_rotation)
-            self.vectors[row, branch] = (
-                0 if prefix.vector is None else upload(prefix.vector, device)
-            )
+            if self.vectors is not None and prefix.vectors is not None:
+                self.vectors[row, branch] = upload(prefix.vectors, device)
         every_slot = torch.arange(self.cache.shape[-2], device=device)
         slots = every_slot[:longest].expand(self.branches, -1)
         written = torch.nn.functional.pad(active, (0, len(every_slot) - longest))
@@ -153,8 +155,11 @@ class Engine:
             dim=-1,
         )
         active = self._rows(feed.active)
+        x = self.embedder(feed.tokens, positions)[:, None].expand(-1, self.branches, -1, -1)
+        if self.vectors is not None:
+            x = x + self.vectors.gather(2, positions[:, None, :, None].expand_as(x))
         inputs = Inputs(
-            x=(self.embedder(feed.tokens, positions)[:, None] + self.vectors).flatten(0, 1),
+            x=x.flatten(0, 1),
             rotations=self.rotations[(positions[:, None] + self.image_rotation).flatten(0, 1)],
             slots=self._rows(slots + self.setup.prefix_length),
             visible=visible.flatten(0, 1),

@@ -30,13 +30,14 @@ class Prefix:
         embeddings: float32 [tokens, width].
         rotations: Each slot's row in the model's rotation table, int64 [tokens].
         image_rotation: The row of the image's position 0; position p has this plus p.
-        vector: Added to every image token's embedding, float32 [width].
+        vectors: Added to the input at each position, float32 [positions, width]; see
+            `Model.prompts_every_position`.
     """
 
     embeddings: Tensor
     rotations: Tensor
     image_rotation: int
-    vector: Tensor | None = None
+    vectors: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Model(ABC):
         grid: Rows and columns of cells at its default size.
         scale: Pixels along the side of a cell.
         truncates_pixels: Whether its authors truncate to bytes; otherwise they round.
+        prompts_every_position: Whether its prefixes have `vectors`.
         weight_files: The files that the core's weights come from; they key the int8 cache.
     """
 
@@ -104,6 +106,7 @@ class Model(ABC):
     grid: tuple[int, int]
     scale: int
     truncates_pixels: bool = False
+    prompts_every_position: bool = False
     weight_files: Sequence[Path] = ()
 
     @abstractmethod

@@ -19,17 +19,17 @@ from vargen.models.checkpoints import open_checkpoint
 from vargen.models.core import CoreConfig
 from vargen.models.layout import Layout
 from vargen.models.rotary import grid_rotations
-from vargen.models.words import Vocabulary
+from vargen.models.sketcher import Sketcher
+from vargen.models.words import Terms, Vocabulary
 from vargen.sampling import Sampling
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.patches import PatchTokenizer
 
 FORMAT_VERSION = 1
-CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE = (
-    "config.json",
-    "model.safetensors",
-    "tokenizer.safetensors",
-)
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+WORDS_FILE = "words.safetensors"
+TOKENIZER_FILE = "tokenizer.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +38,7 @@ class MiniConfig:
 
     Attributes:
         tokenizer: The arguments of `PatchTokenizer`.
-        words: The prompt vocabulary, in the order of the word embeddings.
-        subjects: The training captions, or the first of them if there are many.
+        examples: The subjects or training captions, or the first of them if there are many.
         training: How it was made. Loading does not use this.
     """
 
@@ -47,9 +46,9 @@ class MiniConfig:
     grid: int
     tokenizer: dict[str, int]
     defaults: Sampling
-    words: list[str]
+    terms: Terms
+    map_channels: int
     examples: list[str]
-    subjects: list[str]
     training: dict[str, Any]
 
     @staticmethod
@@ -62,15 +61,16 @@ class MiniConfig:
             values |= {
                 "core": CoreConfig(**record["core"]),
                 "defaults": Sampling(**record["defaults"]),
+                "terms": Terms.parse(record["terms"]),
             }
             config = MiniConfig(**values)
             sizes = [config.tokenizer[key] for key in ("codes", "scale", "width", "blocks")]
-            sizes += [config.grid, *dataclasses.astuple(config.core)[:7]]
+            sizes += [config.grid, config.map_channels, *dataclasses.astuple(config.core)[:7]]
             if not all(isinstance(size, int) and 0 < size <= 2**20 for size in sizes):
                 raise TypeError("sizes must be positive whole numbers")
-            if not all(isinstance(text, str) for text in config.words + config.examples):
-                raise TypeError("words and examples must be lists of text")
-        except (KeyError, TypeError) as error:
+            if not all(isinstance(text, str) for text in config.examples):
+                raise TypeError("examples must be a list of text")
+        except (AttributeError, KeyError, TypeError) as error:
             raise VargenError(
                 f"{path} has a missing or wrong entry ({error}). Restore the file that "
                 "`vargen train` wrote."
@@ -79,10 +79,15 @@ class MiniConfig:
 
 
 def save_folder(
-    folder: Path, config: MiniConfig, weights: Mapping[str, Tensor], tokenizer: PatchTokenizer
+    folder: Path,
+    config: MiniConfig,
+    weights: Mapping[str, Tensor],
+    sketcher: Sketcher,
+    tokenizer: PatchTokenizer,
 ) -> None:
     """Write a model folder, in float16. The config goes last, as it marks the folder as a model."""
-    for name, tensors in ((WEIGHTS_FILE, weights), (TOKENIZER_FILE, tokenizer.state_dict())):
+    parts = {WORDS_FILE: sketcher.state_dict(), TOKENIZER_FILE: tokenizer.state_dict()}
+    for name, tensors in {WEIGHTS_FILE: weights, **parts}.items():
         halves = {key: tensor.cpu().half().contiguous() for key, tensor in tensors.items()}
         write_bytes(folder / name, safetensors.torch.save(halves))
     header = {"model_type": MINI_TYPE, "format_version": FORMAT_VERSION}
@@ -90,24 +95,27 @@ def save_folder(
 
 
 class MiniModel(Model):
-    """A prompt is the scaled sum of its words' vectors, added to the input at every position."""
+    """The `Sketcher` gives each cell a vector, which is added to the input that predicts it."""
+
+    prompts_every_position = True
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name = folder, name
         config = self.config = MiniConfig.read(folder / CONFIG_FILE)
         self.core, self.defaults, self.examples = config.core, config.defaults, config.examples
         self.grid, self.scale = (config.grid, config.grid), config.tokenizer["scale"]
-        self.vocabulary = Vocabulary(name, config.words, config.examples)
+        self.vocabulary = Vocabulary(name, config.terms, config.examples)
         width = self.core.width
         tables = {
             "codes": (self.core.vocab_size, width),
             "positions": (config.grid**2, width),
-            "words": (len(config.words), width),
-            "no_prompt": (width,),
         }
         self.checkpoint = open_checkpoint(folder / WEIGHTS_FILE)
         self.checkpoint.require(self.core.shapes() | tables)
         self.tables = {key: self.checkpoint[key].float() for key in tables}
+        with torch.device("meta"):
+            sketcher = Sketcher(len(config.terms.names), width, config.grid, config.map_channels)
+        self.sketcher = open_checkpoint(folder / WORDS_FILE).fill(sketcher).requires_grad_(False)
 
     def core_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.checkpoint[name]) for name in self.core.shapes())
@@ -132,8 +140,6 @@ class MiniModel(Model):
         return open_checkpoint(self.folder / TOKENIZER_FILE).fill(tokenizer)
 
     def _prefix(self, words: list[int]) -> Prefix:
-        tables = self.tables
-        vector = tables["words"][words].sum(0) / len(words) ** 0.5 if words else tables["no_prompt"]
-        return Prefix(
-            tables["positions"][:1] + vector, torch.zeros(1, dtype=torch.int64), 0, vector
-        )
+        cells = self.sketcher(torch.tensor([words or [-1]]))[0]
+        first = self.tables["positions"][:1] + cells[:1]
+        return Prefix(first, torch.zeros(1, dtype=torch.int64), 0, cells.roll(-1, 0))

@@ -5,13 +5,19 @@ from __future__ import annotations
 import re
 import unicodedata
 import warnings
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from vargen.errors import VargenError, VargenWarning, quoted
+from vargen.files import check_version, read_json
 from vargen.images import find_images
-from vargen.models.words import split_words
+from vargen.models.words import Terms, Vocabulary, split_words
 from vargen.prompts import decode_text, read_columns
 
+TERMS_FILE = "terms.json"
+TERMS_VERSION = 1
+MOST_TERMS = 4096
 TABLES = {
     f"{stem}{suffix}" for stem in ("metadata", "captions") for suffix in (".jsonl", ".csv", ".tsv")
 }
@@ -46,6 +52,24 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
                 f"The caption of {path} has no word. Write one, or remove the picture."
             )
     return [(path, " ".join(caption.split())) for path, caption in pairs]
+
+
+def list_terms(folder: Path, captions: list[str]) -> Terms:
+    """The groups in the folder's `terms.json`, if it has one, and the commonest other words."""
+    terms, path = Terms(), folder / TERMS_FILE
+    if path.exists():
+        record = read_json(path)
+        check_version(record, TERMS_VERSION, path)
+        try:
+            terms = Terms.parse(record)
+        except TypeError as error:
+            raise VargenError(f"{path} has a wrong entry ({error}). Correct it.") from error
+    room = MOST_TERMS - len(terms.names)
+    if room < 0:
+        raise VargenError(f"{path} has more than {MOST_TERMS} terms, the limit. Remove some.")
+    vocabulary = Vocabulary("", terms)
+    counts = Counter(word for text in captions for word in vocabulary.read(text).strangers)
+    return replace(terms, words=terms.words + sorted(word for word, _ in counts.most_common(room)))
 
 
 def _key(path: Path) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,26 +9,22 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from vargen.models.words import split_words
+from vargen.models.words import Terms, Vocabulary
 from vargen.tokenizers.patches import nearest_codes, to_patches
 from vargen.training.recipe import PATCH, Recipe
 
-MOST_WORDS = 8192
 MOST_CAPTION_WORDS = 64
-KMEANS_PATCHES = 200_000
-KMEANS_ROUNDS = 20
+KMEANS_PATCHES = 300_000
+KMEANS_ROUNDS = 12
+SEEDING_PATCHES = 60_000
 TARGET_CODES = 8
 
 
 def views(image: Image.Image, recipe: Recipe) -> list[Tensor]:
-    """A picture's centre square at each zoom, perhaps mirrored; each uint8 [3, size, size]."""
-    found = []
-    for zoom in recipe.zooms:
-        side = 2 * round(recipe.size * zoom / 2)
-        square = ImageOps.fit(image, (side, side), Image.Resampling.LANCZOS)
-        framed = ImageOps.expand(square, (recipe.size - side) // 2, "white")
-        found.append(torch.from_numpy(np.array(framed)).permute(2, 0, 1))
-    return found + [view.flip(-1) for view in found if recipe.mirror]
+    """A picture's centre square, and perhaps its mirror image; each uint8 [3, size, size]."""
+    square = ImageOps.fit(image, (recipe.size, recipe.size), Image.Resampling.LANCZOS)
+    view = torch.from_numpy(np.array(square)).permute(2, 0, 1)
+    return [view, view.flip(-1)] if recipe.mirror else [view]
 
 
 def signed(pixels: Tensor) -> Tensor:
@@ -42,11 +37,12 @@ def fit_codebook(pixels: Tensor, codes: int, generator: torch.Generator) -> Tens
     patches = to_patches(pixels, PATCH).flatten(0, 2)
     patches = signed(patches[torch.randperm(len(patches), generator=generator)[:KMEANS_PATCHES]])
     # k-means++ seeding, or the plain background would take half of the codes.
-    centres = [patches[0]]
-    gaps = torch.full((len(patches),), torch.inf)
+    some = patches[:SEEDING_PATCHES]
+    centres = [some[0]]
+    gaps = torch.full((len(some),), torch.inf)
     for _ in range(codes - 1):
-        gaps = torch.minimum(gaps, torch.cdist(patches, centres[-1][None]).squeeze(1))
-        centres.append(patches[int(torch.multinomial(gaps + 1e-9, 1, generator=generator))])
+        gaps = torch.minimum(gaps, torch.cdist(some, centres[-1][None]).squeeze(1))
+        centres.append(some[int(torch.multinomial(gaps + 1e-9, 1, generator=generator))])
     codebook = torch.stack(centres)
     for _ in range(KMEANS_ROUNDS):
         owner = nearest_codes(patches, codebook, 1)[1].squeeze(1)
@@ -56,19 +52,13 @@ def fit_codebook(pixels: Tensor, codes: int, generator: torch.Generator) -> Tens
     return codebook
 
 
-def list_words(captions: list[str]) -> list[str]:
-    """The vocabulary: the commonest words, sorted."""
-    counts = Counter(word for caption in captions for word in split_words(caption))
-    return sorted(word for word, _ in counts.most_common(MOST_WORDS))
-
-
 @dataclass
 class Batch:
     """One step's pictures.
 
     Attributes:
         pictures: Indices into the corpus, [batch].
-        words: Word ids padded with -1, [batch, words]. All -1 is the unconditional prompt.
+        words: Term ids padded with -1, [batch, words]. All -1 is the unconditional prompt.
         inputs: Codes to feed, [batch, cells].
         targets: Each cell's nearest codes, [batch, cells, near].
         weights: Their probabilities, [batch, cells, near].
@@ -85,14 +75,23 @@ class Corpus:
     """The tokenized training set. A batch depends on the step alone, so a run can resume."""
 
     def __init__(
-        self, pixels: Tensor, captions: list[str], codebook: Tensor, recipe: Recipe
+        self, pixels: Tensor, captions: list[str], terms: Terms, codebook: Tensor, recipe: Recipe
     ) -> None:
         """Tokenize uint8 `pixels` [pictures, 3, size, size], which have a caption each."""
         self.recipe = recipe
         self.pixels = pixels
-        self.vocabulary = list_words(captions)
-        ids = {word: index for index, word in enumerate(self.vocabulary)}
-        rows = [[ids[word] for word in split_words(text) if word in ids] for text in captions]
+        vocabulary = Vocabulary("", terms)
+        ids = {text: vocabulary.complete(vocabulary.read(text).terms) for text in set(captions)}
+        rows = [ids[text] for text in captions]
+        # A group that a prompt may leave open is often left open in training too.
+        self.dropout = torch.tensor(
+            [
+                0.0 if group.required or group.default else recipe.group_dropout
+                for group in terms.groups.values()
+                for _ in group.terms
+            ]
+            + [recipe.word_dropout] * len(terms.words)
+        )
         self.words = torch.nn.utils.rnn.pad_sequence(
             [torch.tensor(row[:MOST_CAPTION_WORDS] or [-1]) for row in rows], True, -1
         )
@@ -122,10 +121,11 @@ class Corpus:
         own = targets.gather(-1, picks.view(size, cells, 1)).squeeze(-1)
         inputs = torch.where(replaced, self.targets[others, :, 0].long(), own)
 
-        # Dropping words teaches "apple" from "red apple"; the luckiest word always stays.
+        # Dropping words teaches "apple" from "red apple"; one word always stays.
         words = self.words[pictures]
         luck = uniform(*words.shape) * (words >= 0)
-        kept = (luck >= recipe.word_dropout) | (luck == luck.amax(1, keepdim=True))
+        kept = (luck >= self.dropout[words]) & (words >= 0)
+        kept |= ~kept.any(1, keepdim=True) & (luck == luck.amax(1, keepdim=True))
         kept &= uniform(size, 1) >= recipe.prompt_dropout
         return Batch(pictures, torch.where(kept, words, -1), inputs, targets, weights)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from vargen.models.core import CoreConfig, Transformer
 from vargen.models.rotary import grid_rotations
+from vargen.models.sketcher import Sketcher
 from vargen.training.recipe import HEAD_SIZE, Recipe
 
 
@@ -36,14 +37,13 @@ class Generator(nn.Module):
     looks: Tensor
     rotation: Tensor
 
-    def __init__(self, recipe: Recipe, codebook: Tensor, words: int) -> None:
+    def __init__(self, recipe: Recipe, codebook: Tensor, terms: int) -> None:
         super().__init__()
         width, grid = recipe.width, recipe.grid
         self.core = Transformer(core_config(recipe))
         self.codes = nn.Parameter(0.1 * torch.randn(recipe.codes, width))
         self.positions = nn.Parameter(0.3 * torch.randn(grid * grid, width))
-        self.words = nn.Parameter(0.5 * torch.randn(words, width))
-        self.no_prompt = nn.Parameter(torch.zeros(width))
+        self.sketcher = Sketcher(terms, width, grid, recipe.map_channels)
         # With the squared length among the features, logits can express distance to a patch.
         looks = torch.cat((codebook, codebook.square().sum(1, keepdim=True) / 8), dim=1)
         self.register_buffer("looks", looks - looks.mean(0), persistent=False)
@@ -63,13 +63,9 @@ class Generator(nn.Module):
         return self.core.head.weight + 0.25 * self.look_out(self.looks)
 
     def logits(self, words: Tensor, codes: Tensor) -> Tensor:
-        """Word ids [batch, words] (-1 pads) and codes [batch, cells] -> [batch, cells, vocab]."""
-        present = (words >= 0).unsqueeze(-1)
-        count = present.sum(1)
-        total = (F.embedding(words.clamp(min=0), self.words) * present).sum(1)
-        prompt = torch.where(count > 0, total / count.clamp(min=1).sqrt(), self.no_prompt)
+        """Term ids [batch, words] (-1 pads) and codes [batch, cells] -> [batch, cells, vocab]."""
         previous = F.pad(F.embedding(codes[:, :-1], self._code_table()), (0, 0, 1, 0))
-        hidden = self.core.hidden(previous + self.positions + prompt[:, None], self.rotation)
+        hidden = self.core.hidden(previous + self.positions + self.sketcher(words), self.rotation)
         return F.linear(hidden, self._head(), self.core.head.bias)
 
     def forward(self, words: Tensor, inputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
@@ -84,6 +80,4 @@ class Generator(nn.Module):
             "head.weight": self._head(),
             "codes": self._code_table(),
             "positions": self.positions.data,
-            "words": self.words.data,
-            "no_prompt": self.no_prompt.data,
         }

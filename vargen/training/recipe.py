@@ -30,28 +30,30 @@ class Recipe:
         steps: Optimiser steps for the transformer.
         decoder_steps: Optimiser steps for the tokenizer's decoder.
         mirror: Whether to train on mirror images too.
-        zooms: Each picture is also shrunk by these factors and centred on white.
+        map_channels: Numbers for each cell in a term's map; see `Sketcher`.
         corruption: Largest share of a picture's inputs replaced by another picture's. Without
             this, one wrong token while drawing wrecks all that follows.
         softness: How far a cell's target spreads over the codes near its patch.
     """
 
     size: int = 64
-    codes: int = 1024
+    codes: int = 2048
     width: int = 192
-    layers: int = 5
+    layers: int = 4
     steps: int = 4000
-    decoder_steps: int = 2500
+    decoder_steps: int = 3000
     batch_size: int = 16
-    mirror: bool = False
+    mirror: bool = True
     seed: int = 0
-    zooms: tuple[float, ...] = (1.0, 0.85)
+    map_channels: int = 24
     decoder_width: int = 96
     decoder_blocks: int = 4
-    corruption: float = 0.6
-    softness: float = 0.25
+    corruption: float = 0.4
+    softness: float = 0.3
     prompt_dropout: float = 0.1
     word_dropout: float = 0.1
+    group_dropout: float = 0.5
+    map_rate: float = 0.03
     muon_rate: float = 0.015
     adam_rate: float = 0.004
 

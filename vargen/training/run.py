@@ -20,7 +20,7 @@ from vargen.images import read_image
 from vargen.models.mini import MiniConfig, save_folder
 from vargen.sampling import Sampling
 from vargen.tokenizers.patches import PatchTokenizer
-from vargen.training.captions import captioned_images
+from vargen.training.captions import captioned_images, list_terms
 from vargen.training.corpus import Corpus, fit_codebook, views
 from vargen.training.network import Generator
 from vargen.training.recipe import PATCH, Recipe
@@ -49,7 +49,9 @@ class TrainingRun:
         saved = self._saved_state()
         check_writable(output)
         pixels, self.captions = _load_pictures(data, recipe)
-        digest = hashlib.sha256(pixels.numpy().tobytes() + json.dumps(self.captions).encode())
+        self.terms = list_terms(data, self.captions)
+        texts = json.dumps([self.captions, self.terms.names])
+        digest = hashlib.sha256(pixels.numpy().tobytes() + texts.encode())
         self.settings = dataclasses.asdict(recipe) | {"data": digest.hexdigest()[:16]}
         if saved:
             self._check_same_run(saved["settings"])
@@ -58,7 +60,7 @@ class TrainingRun:
             codebook = fit_codebook(
                 pixels, recipe.codes, torch.Generator().manual_seed(recipe.seed)
             )
-        self.corpus = Corpus(pixels, self.captions, codebook, recipe)
+        self.corpus = Corpus(pixels, self.captions, self.terms, codebook, recipe)
         self.tokenizer_shape = {
             "codes": recipe.codes,
             "scale": PATCH,
@@ -67,7 +69,7 @@ class TrainingRun:
         }
         with torch.random.fork_rng(devices=[]):  # layers draw their first weights globally
             torch.default_generator.manual_seed(recipe.seed)
-            self.generator = Generator(recipe, codebook, len(self.corpus.vocabulary)).to(device)
+            self.generator = Generator(recipe, codebook, len(self.terms.names)).to(device)
             self.tokenizer = PatchTokenizer(**self.tokenizer_shape).to(device)
         self.tokenizer.codebook.copy_(codebook)
         self.stages = [
@@ -100,18 +102,21 @@ class TrainingRun:
         state = {"format_version": STATE_VERSION, "settings": self.settings}
         with atomic_path(self.output / STATE_FILE) as scratch:
             torch.save(state | {stage.name: stage.state() for stage in self.stages}, scratch)
-        subjects = sorted(set(self.captions))[:MOST_SUBJECTS]
+        required = [list(group.terms) for group in self.terms.groups.values() if group.required]
+        subjects = (required[0] if required else sorted(set(self.captions)))[:MOST_SUBJECTS]
         config = MiniConfig(
             core=self.generator.core.config,
             grid=self.recipe.grid,
             tokenizer=self.tokenizer_shape,
             defaults=Sampling(guidance_scale=GUIDANCE),
-            words=self.corpus.vocabulary,
+            terms=self.terms,
+            map_channels=self.recipe.map_channels,
             examples=subjects,
-            subjects=subjects,
             training=self.settings | {"done": {stage.name: stage.done for stage in self.stages}},
         )
-        save_folder(self.output, config, self.generator.export(), self.tokenizer)
+        save_folder(
+            self.output, config, self.generator.export(), self.generator.sketcher, self.tokenizer
+        )
 
     def _saved_state(self) -> dict[str, Any]:
         path = self.output / STATE_FILE
@@ -148,7 +153,7 @@ class TrainingRun:
 def _load_pictures(folder: Path, recipe: Recipe) -> tuple[Tensor, list[str]]:
     """Every view of every picture, uint8 [views, 3, size, size], and the caption of each."""
     pairs = captioned_images(folder)
-    most = MOST_PIXELS // (recipe.size**2 * len(recipe.zooms) * (1 + recipe.mirror))
+    most = MOST_PIXELS // (recipe.size**2 * (1 + recipe.mirror))
     if len(pairs) > most:
         raise VargenError(
             f"{folder} has {len(pairs)} pictures, and the limit at this size is {most}. "

@@ -64,7 +64,8 @@ def generator_stage(network: Generator, corpus: Corpus, compiled: bool) -> Stage
     """Train the transformer: Muon for the layers' matrices, AdamW for the rest."""
     recipe, device = corpus.recipe, network.codes.device
     matrices = [weight for weight in network.core.layers.parameters() if weight.ndim == 2]
-    rest = [weight for weight in network.parameters() if all(weight is not m for m in matrices)]
+    maps = network.sketcher.maps
+    rest = [w for w in network.parameters() if all(w is not other for other in (*matrices, maps))]
     forward = torch.compile(network) if compiled else network
 
     def loss(step: int) -> Tensor:
@@ -72,10 +73,11 @@ def generator_stage(network: Generator, corpus: Corpus, compiled: bool) -> Stage
         tensors = (batch.words, batch.inputs, batch.targets, batch.weights)
         return forward(*(tensor.to(device) for tensor in tensors))
 
-    adam = torch.optim.AdamW(rest, recipe.adam_rate, betas=(0.9, 0.99), weight_decay=0.0)
-    return Stage(
-        "transformer", network, [Muon(matrices, recipe.muon_rate), adam], loss, recipe.steps
-    )
+    optimisers: list[torch.optim.Optimizer] = [Muon(matrices, recipe.muon_rate)]
+    for weights, rate in ((rest, recipe.adam_rate), ([maps], recipe.map_rate)):
+        adam = torch.optim.AdamW(weights, rate, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+        optimisers.append(adam)
+    return Stage("transformer", network, optimisers, loss, recipe.steps)
 
 
 def decoder_stage(tokenizer: PatchTokenizer, corpus: Corpus) -> Stage:
