@@ -27,7 +27,8 @@ def measure(tokens):
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Conv1D | torch.nn.Linear):
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            model.set_submodule(name, Int8Linear(load_kernel(), weight.contiguous(), layer.bias))
+            ours = Int8Linear(load_kernel(), weight.contiguous(), layer.bias, name == "lm_head")
+            model.set_submodule(name, ours)
             model.get_submodule(name).register_forward_pre_hook(note)
     ours = model(torch.tensor([ids])).logits[0].log_softmax(-1)
     assert len(ratios) == 49

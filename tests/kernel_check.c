@@ -10,7 +10,7 @@ int vargen_forward(const Machine *machine, const Network *net, const Pass *pass)
 void vargen_noise(const Machine *machine, const uint64_t *starts, int64_t streams, int64_t length,
                   int64_t gumbel, float *out);
 
-enum { WIDTH = 144, HEAD = 100, FFN = 48, VOCAB = 32, INPUTS = 11, SLOTS = 12, NOISE = 77 };
+enum { WIDTH = 144, HEAD = 100, FFN = 64, VOCAB = 32, INPUTS = 11, SLOTS = 12, NOISE = 77 };
 
 static float *floats(int64_t n, float size) {
     float *x = malloc(n * sizeof(float));
@@ -20,8 +20,8 @@ static float *floats(int64_t n, float size) {
 
 static Matrix matrix(int64_t inputs, int64_t outputs) {
     inputs = round_up(inputs, PANEL), outputs = round_up(outputs, PANEL);
-    int8_t *values = malloc(inputs * outputs);
-    for (int64_t i = 0; i < inputs * outputs; i++) values[i] = rand() % 255 - 127;
+    uint8_t *values = malloc(inputs * outputs);
+    for (int64_t i = 0; i < inputs * outputs; i++) values[i] = 1 + rand() % 255;
     float *scales = floats(outputs * group_count(inputs), 0.005f);
     return (Matrix){values, scales, floats(inputs, 1), NULL, inputs, outputs};
 }

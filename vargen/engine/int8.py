@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,7 +16,7 @@ from vargen.engine.weight_cache import cached_weights
 from vargen.models.base import Model
 
 
-def quantise_model(model: Model) -> dict[str, Tensor]:
+def quantise_model(kernel: Kernel, model: Model) -> dict[str, Tensor]:
     """The core in the kernel's layout: each matrix becomes its `PARTS`."""
     tensors = {}
     for name, weight in checked_weights(model):
@@ -24,12 +26,16 @@ def quantise_model(model: Model) -> dict[str, Tensor]:
         if name.endswith("gate_up.weight") and (gap := -model.core.ffn_width % PANEL):
             weight = F.pad(weight.unflatten(0, (2, -1)), (0, 0, 0, gap)).flatten(0, 1)
         stem = name.removesuffix(".weight")
-        tensors |= {f"{stem}.{part}": x for part, x in zip(PARTS, quantise(weight), strict=True)}
+        parts = quantise(kernel, weight, head=stem == "head")
+        tensors |= {f"{stem}.{part}": x for part, x in zip(PARTS, parts, strict=True)}
     return tensors
 
 
 class Int8Backend(Backend):
-    """A token's logits are the same bits whatever the batch, window or thread count."""
+    """A token's logits are the same bits whatever the batch, window or thread count.
+
+    They differ from the model's by a constant, which no distribution depends on.
+    """
 
     device = torch.device("cpu")
     cache_dtype = torch.float16
@@ -37,7 +43,7 @@ class Int8Backend(Backend):
     def __init__(self, model: Model, kernel: Kernel) -> None:
         config = self.config = model.core
         self.kernel = kernel
-        tensors = self.tensors = cached_weights(model, quantise_model)
+        tensors = self.tensors = cached_weights(model, partial(quantise_model, kernel))
 
         def matrix(name: str) -> binding.Matrix:
             values, scales, gains = (tensors[f"{name}.{part}"] for part in PARTS)
@@ -66,9 +72,8 @@ class Int8Backend(Backend):
     def new_cache(self, rows: int, slots: int) -> Tensor:
         config = self.config
         shape = (rows, config.layers, 2, config.kv_heads, slots, round_up(config.head_size, LANES))
-        return torch.empty(
-            shape, dtype=self.cache_dtype, device="cpu"
-        )  # only written slots are read
+        # Only written slots are read.
+        return torch.empty(shape, dtype=self.cache_dtype, device="cpu")
 
     def forward(self, inputs: Inputs, cache: Tensor) -> Tensor:
         config = self.config

@@ -5,8 +5,15 @@
 #include <cpuid.h>
 #endif
 
-extern const Routines portable_routines, neon_routines, avx2_routines, avx_vnni_routines,
-    avx512_vnni_routines;
+#if defined(HAVE_NEON_DOT) && !defined(__ARM_FEATURE_DOTPROD)
+#include <sys/auxv.h>
+#define HAS_DOT_PRODUCTS (getauxval(AT_HWCAP) >> 20 & 1) /* HWCAP_ASIMDDP */
+#else
+#define HAS_DOT_PRODUCTS 1
+#endif
+
+extern const Routines portable_routines, neon_routines, neon_dot_routines, avx2_routines,
+    avx_vnni_routines, avx512_vnni_routines;
 
 /* The usable routines by rank, fastest first; NULL past the last. */
 const Routines *vargen_routines(int64_t rank) {
@@ -24,6 +31,9 @@ const Routines *vargen_routines(int64_t rank) {
 #endif
         usable[count++] = &avx2_routines;
     }
+#endif
+#ifdef HAVE_NEON_DOT
+    if (HAS_DOT_PRODUCTS) usable[count++] = &neon_dot_routines;
 #endif
 #ifdef HAVE_NEON
     usable[count++] = &neon_routines;

@@ -35,7 +35,7 @@ static float *scratch_of(const Work *w, int64_t member) {
 static void quantise_row(Work *w, const float *x, int64_t token) {
     int64_t n = w->next->inputs;
     w->machine->routines->quantise(x, w->next, w->a.values + token * n,
-                                   w->a.scales + token * group_count(n));
+                                   w->a.groups + token * group_count(n));
 }
 
 static void prepare_normed(void *argument, int64_t token, int64_t member) {
@@ -204,7 +204,7 @@ static size_t lay_out(Work *w, uintptr_t memory) {
     TAKE(w->wide, n * widest);
     TAKE(w->scratch, w->machine->threads * w->scratch_room);
     TAKE(w->a.values, n * widest);
-    TAKE(w->a.scales, n * group_count(widest));
+    TAKE(w->a.groups, n * group_count(widest));
     TAKE(w->seen, n * w->slot_room);
     TAKE(w->seen_count, n);
     TAKE(w->source, n);

@@ -12,7 +12,8 @@
 #endif
 
 #define ISA avx2
-#define ADD_PAIR_PRODUCTS(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+#define ADD_QUAD_PRODUCTS(sum, w, a) \
+    _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(w, a), _mm256_set1_epi16(1)))
 #include "x86.h"
 
 #include "routines.h"

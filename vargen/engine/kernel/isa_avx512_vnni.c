@@ -12,7 +12,7 @@
 #endif
 
 #define ISA avx512_vnni
-#define ADD_PAIR_PRODUCTS _mm256_dpwssd_epi32
+#define ADD_QUAD_PRODUCTS _mm256_dpbusd_epi32
 #include "x86.h"
 
 #include "routines.h"

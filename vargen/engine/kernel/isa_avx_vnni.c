@@ -12,7 +12,7 @@
 #endif
 
 #define ISA avx_vnni
-#define ADD_PAIR_PRODUCTS _mm256_dpwssd_avx_epi32
+#define ADD_QUAD_PRODUCTS _mm256_dpbusd_avx_epi32
 #include "x86.h"
 
 #include "routines.h"

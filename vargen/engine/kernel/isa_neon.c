@@ -1,72 +1,13 @@
-/* The primitives of `routines.h` in NEON, two registers to a vector. */
 #include "kernel.h"
 
 #ifdef HAVE_NEON
 #include <arm_neon.h>
 
-#include "vectors.h"
-
 #define ISA neon
-
-typedef union {
-    Floats all;
-    Ints ints;
-    float32x4_t half[2];
-    int32x4_t int_half[2];
-} Halves;
-
-INLINE Floats fused(Floats a, Floats b, Floats c) {
-    Halves x = {a}, y = {b}, z = {c};
-    for (int i = 0; i < 2; i++) z.half[i] = vfmaq_f32(z.half[i], x.half[i], y.half[i]);
-    return z.all;
-}
-
-INLINE Floats load_half(const uint16_t *from) {
-    float16x8_t x = vreinterpretq_f16_u16(vld1q_u16(from));
-    return (Halves){.half = {vcvt_f32_f16(vget_low_f16(x)), vcvt_high_f32_f16(x)}}.all;
-}
-
-INLINE void store_half(uint16_t *to, Floats x) {
-    Halves y = {x};
-    vst1q_u16(to, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(y.half[0]), y.half[1])));
-}
-
-INLINE Floats sums_of(const Floats x[LANES]) {
-    float32x4_t pairs[LANES];
-    for (int i = 0; i < LANES; i++) {
-        Halves y = {x[i]};
-        pairs[i] = vpaddq_f32(y.half[0], y.half[1]);
-    }
-    Halves sums;
-    for (int i = 0; i < 2; i++)
-        sums.half[i] = vpaddq_f32(vpaddq_f32(pairs[4 * i], pairs[4 * i + 1]),
-                                  vpaddq_f32(pairs[4 * i + 2], pairs[4 * i + 3]));
-    return sums.all;
-}
-
-INLINE void dot_panel(const int8_t *w, const int16_t *a, int64_t stride, int64_t n, int rows,
-                      Ints sums[][2]) {
-    int32x4_t sum[4][4] = {0};
-    for (int64_t k = 0; k < n; k += 2, w += 2 * PANEL) {
-        __builtin_prefetch(w + 2048);
-        int8x16x2_t pair = vld2q_s8(w); /* splits the two inputs' weights apart */
-#pragma GCC unroll 2
-        for (int i = 0; i < 2; i++) {
-            int16x8_t low = vmovl_s8(vget_low_s8(pair.val[i])), high = vmovl_high_s8(pair.val[i]);
-#pragma GCC unroll 4
-            for (int row = 0; row < rows; row++) {
-                int16_t x = a[row * stride + k + i];
-                sum[row][0] = vmlal_n_s16(sum[row][0], vget_low_s16(low), x);
-                sum[row][1] = vmlal_high_n_s16(sum[row][1], low, x);
-                sum[row][2] = vmlal_n_s16(sum[row][2], vget_low_s16(high), x);
-                sum[row][3] = vmlal_high_n_s16(sum[row][3], high, x);
-            }
-        }
-    }
-    for (int row = 0; row < rows; row++)
-        for (int i = 0; i < 2; i++)
-            sums[row][i] = (Halves){.int_half = {sum[row][2 * i], sum[row][2 * i + 1]}}.ints;
-}
+#define PAIR_SUMS(w, a) \
+    vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(a)), vmull_high_s8(w, a))
+#define ADD_QUAD_PRODUCTS(sum, w, a) vpadalq_s16(sum, PAIR_SUMS(w, a))
+#include "neon.h"
 
 #include "routines.h"
 #endif

@@ -34,13 +34,13 @@ INLINE Floats sums_of(const Floats x[LANES]) {
     return sums;
 }
 
-INLINE void dot_panel(const int8_t *w, const int16_t *a, int64_t stride, int64_t n, int rows,
+INLINE void dot_panel(const uint8_t *w, const int8_t *a, int64_t stride, int64_t n, int rows,
                       Ints sums[][2]) {
     for (int row = 0; row < rows; row++, a += stride) {
         int32_t sum[PANEL] = {0};
-        for (int64_t k = 0; k < n; k += 2)
-            for (int i = 0; i < PANEL; i++)
-                sum[i] += w[k * PANEL + 2 * i] * a[k] + w[k * PANEL + 2 * i + 1] * a[k + 1];
+        for (int64_t k = 0; k < n; k += QUAD)
+            for (int i = 0; i < PANEL * QUAD; i++)
+                sum[i / QUAD] += w[k * PANEL + i] * a[k + i % QUAD];
         memcpy(sums[row], sum, sizeof sum);
     }
 }

@@ -12,26 +12,33 @@
 enum {
     LANES = 8,   /* floats in a vector */
     PANEL = 16,  /* outputs that are computed together; sizes are padded to this */
-    GROUP = 128, /* inputs that share a scale; 128 * 127 * 32767 fits in int32 */
+    GROUP = 128, /* inputs that share a scale */
+    QUAD = 4,    /* inputs that one instruction multiplies and sums */
+    OFFSET = 128, /* added to each weight, as x86 multiplies unsigned bytes by signed ones */
 };
 
 static inline int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t group_count(int64_t n) { return (n + GROUP - 1) / GROUP; }
 
-/* int8 weights. `inputs` and `outputs` are padded with zeros to multiples of PANEL. */
+/* 8-bit weights, each row passed through `spread`. `inputs` and `outputs` are padded with zeros
+ * to multiples of PANEL. */
 typedef struct {
-    const int8_t *values; /* [outputs / PANEL][inputs / 2][PANEL][2] */
-    const float *scales;  /* [outputs / PANEL][groups][PANEL] */
-    const float *gains;   /* [inputs] a scale for each input, applied to the activations */
-    const float *bias;    /* [outputs], or NULL */
+    const uint8_t *values; /* [outputs / PANEL][inputs / QUAD][PANEL][QUAD] */
+    const float *scales;   /* [outputs / PANEL][groups][PANEL] */
+    const float *gains;    /* [inputs] a scale for each input, applied to the activations */
+    const float *bias;     /* [outputs], or NULL */
     int64_t inputs, outputs;
 } Matrix;
 
-/* Activations keep 16 bits: AVX2 multiplies those as fast as bytes, and outliers do no harm. */
 typedef struct {
-    int16_t *values; /* [rows][inputs] */
-    float *scales;   /* [rows][groups] */
+    float scale;
+    int32_t start; /* of a sum of products: it cancels the weights' OFFSET */
+} Group;
+
+typedef struct {
+    int8_t *values; /* [rows][inputs] */
+    Group *groups;  /* [rows][groups] */
     int64_t rows;
 } Activations;
 
@@ -72,7 +79,8 @@ typedef struct {
 /* The arithmetic, compiled once for each instruction set. Lengths are multiples of LANES. */
 typedef struct {
     const char *name;
-    void (*quantise)(const float *x, const Matrix *w, int16_t *values, float *scales);
+    void (*spread)(float *x, int64_t n, int64_t inputs);
+    void (*quantise)(const float *x, const Matrix *w, int8_t *values, Group *groups);
     void (*multiply)(const Matrix *w, const Activations *a, int64_t first_panel, int64_t end_panel,
                      float *out, int accumulate);
     void (*rms_norm)(const float *x, const float *weight, int64_t n, int64_t width, float eps,
@@ -99,6 +107,9 @@ typedef struct {
 #endif
 #elif defined(__aarch64__)
 #define HAVE_NEON 1
+#if defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && !defined(__clang__) && __GNUC__ >= 9)
+#define HAVE_NEON_DOT 1
+#endif
 #endif
 
 #endif

@@ -19,7 +19,7 @@ static void multiply_share(void *argument, int64_t task, int64_t member) {
     int64_t panels = p->w->outputs / PANEL, n = p->w->inputs;
     /* A block of rows stays in the cache while the task's panels pass over it. */
     for (int64_t row = 0; row < p->a->rows; row += BLOCK_ROWS) {
-        Activations block = {p->a->values + row * n, p->a->scales + row * group_count(n),
+        Activations block = {p->a->values + row * n, p->a->groups + row * group_count(n),
                              least(BLOCK_ROWS, p->a->rows - row)};
         p->routines->multiply(p->w, &block, panels * task / p->tasks,
                               panels * (task + 1) / p->tasks, p->out + row * p->w->outputs,
@@ -47,20 +47,24 @@ static void lead(Team *team, void *argument) {
     team_multiply(team, call->machine, call->w, &call->a, call->out, 0);
 }
 
+/* Apply `spread` to x [rows][inputs] in place. */
+void vargen_spread(const Machine *machine, float *x, int64_t rows, int64_t inputs) {
+    machine->routines->spread(x, rows * inputs, inputs);
+}
+
 /* x [rows][w->inputs] -> out [rows][w->outputs]. Returns 0, or 1 if memory ran out. */
 int vargen_linear(const Machine *machine, const Matrix *w, const float *x, int64_t rows,
                   float *out) {
     int64_t n = w->inputs, groups = group_count(n);
-    Activations a = {malloc(rows * n * sizeof(int16_t)), malloc(rows * groups * sizeof(float)),
-                     rows};
-    int failed = !a.values || !a.scales;
+    Activations a = {malloc(rows * n), malloc(rows * groups * sizeof(Group)), rows};
+    int failed = !a.values || !a.groups;
     if (!failed) {
         for (int64_t row = 0; row < rows; row++)
             machine->routines->quantise(x + row * n, w, a.values + row * n,
-                                        a.scales + row * groups);
+                                        a.groups + row * groups);
         team_run(machine, lead, &(Call){machine, w, a, out});
     }
     free(a.values);
-    free(a.scales);
+    free(a.groups);
     return failed;
 }

@@ -6,6 +6,9 @@
  *   dot_panel(w, a, ...)      integer products of up to four rows with one panel
  */
 
+#ifndef SIGNED_WEIGHTS
+#define SIGNED_WEIGHTS 0
+#endif
 #define ROUNDER 12582912.0f /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
 #define HALF_MAX 65504.0f
 
@@ -37,22 +40,63 @@ static void uniform_to_gumbel(float *x, int64_t n) {
     }
 }
 
-static void quantise(const float *x, const Matrix *w, int16_t *values, float *scales) {
-    const float *gains = w->gains;
-    int64_t n = w->inputs;
-    for (int64_t start = 0; start < n; start += GROUP) {
-        int64_t end = least(start + GROUP, n);
+#define PICK(x, a, b, c, d, e, f, g, h) ((Floats){x[a], x[b], x[c], x[d], x[e], x[f], x[g], x[h]})
+
+INLINE Floats neighbours(Floats x) { return PICK(x, 1, 0, 3, 2, 5, 4, 7, 6); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
+
+/* An orthogonal Hadamard transform of one block of vectors. */
+INLINE void spread_block(float *to, int vectors, float scale) {
+    Floats v[8];
+#pragma GCC unroll 8
+    for (int i = 0; i < vectors; i++) {
+        Floats x = load(to + i * LANES) * scale;
+        x = fused(x, (Floats){1, -1, 1, -1, 1, -1, 1, -1}, neighbours(x));
+        x = fused(x, (Floats){1, 1, -1, -1, 1, 1, -1, -1}, PICK(x, 2, 3, 0, 1, 6, 7, 4, 5));
+        v[i] = fused(x, (Floats){1, 1, 1, 1, -1, -1, -1, -1}, PICK(x, 4, 5, 6, 7, 0, 1, 2, 3));
+    }
+#pragma GCC unroll 3
+    for (int span = 1; span < vectors; span *= 2)
+#pragma GCC unroll 8
+        for (int i = 0; i < vectors; i++)
+            if (!(i & span)) {
+                Floats sum = v[i] + v[i + span];
+                v[i + span] = v[i] - v[i + span], v[i] = sum;
+            }
+#pragma GCC unroll 8
+    for (int i = 0; i < vectors; i++) store(to + i * LANES, v[i]);
+}
+
+/* Share each outlier among a block of its neighbours, so that 8 bits hold them all. Done to weights
+ * and activations alike, it leaves their product as it was. `inputs` is the length of a row. */
+static void spread(float *x, int64_t n, int64_t inputs) {
+    if (inputs % 64)
+        for (int64_t i = 0; i < n; i += 16) spread_block(x + i, 2, 0.25f);
+    else
+        for (int64_t i = 0; i < n; i += 64) spread_block(x + i, 8, 0.125f);
+}
+
+static void quantise(const float *x, const Matrix *w, int8_t *values, Group *groups) {
+    for (int64_t start = 0; start < w->inputs; start += GROUP) {
+        int64_t n = least(GROUP, w->inputs - start);
+        float even[GROUP];
+        for (int64_t i = 0; i < n; i += LANES)
+            store(even + i, load(x + start + i) * load(w->gains + start + i));
+        spread(even, n, w->inputs);
+        /* AVX2 adds two neighbours' products in 16 bits, so their sum must fit in a byte too. */
         Floats most = splat(1e-30f);
-        for (int64_t i = start; i < end; i += LANES)
-            most = larger(most, (Floats)((Ints)(load(x + i) * load(gains + i)) & 0x7fffffff));
-        float range = max_of(most);
-        *scales++ = range / 32767;
-        for (int64_t i = start; i < end; i += LANES) {
-            Floats gained = load(x + i) * load(gains + i);
-            Ints whole = (Ints)fused(gained, splat(32767 / range), splat(ROUNDER));
-            Shorts low = __builtin_convertvector(whole, Shorts);
-            memcpy(values + i, &low, sizeof low);
+        for (int64_t i = 0; i < n; i += LANES) {
+            Floats y = load(even + i);
+            most = larger(most, larger(magnitude(y), magnitude(y + neighbours(y))));
         }
+        float range = max_of(most);
+        int32_t whole[GROUP], total = 0;
+        for (int64_t i = 0; i < n; i += LANES) {
+            Floats rounded = fused(load(even + i), splat(127 / range), splat(ROUNDER));
+            memcpy(whole + i, &rounded, sizeof rounded);
+        }
+        for (int64_t i = 0; i < n; i++) total += values[start + i] = (int8_t)whole[i];
+        *groups++ = (Group){range / 127, SIGNED_WEIGHTS ? 0 : -OFFSET * total};
     }
 }
 
@@ -73,11 +117,11 @@ INLINE void multiply_tile(const Matrix *w, const Activations *a, int64_t panel, 
         __builtin_prefetch(scales + 4 * PANEL);
 #pragma GCC unroll 4
         for (int row = 0; row < rows; row++) {
-            float scale = a->scales[(first + row) * groups + group];
+            Group own = a->groups[(first + row) * groups + group];
             for (int i = 0; i < 2; i++) {
                 float *to = out + row * w->outputs + i * LANES;
-                Floats sum = __builtin_convertvector(sums[row][i], Floats);
-                store(to, fused(sum, load(scales + i * LANES) * scale, load(to)));
+                Floats sum = __builtin_convertvector(sums[row][i] + own.start, Floats);
+                store(to, fused(sum, load(scales + i * LANES) * own.scale, load(to)));
             }
         }
     }
@@ -163,8 +207,8 @@ static void attend(const float *query, const Context *context, float *scores, fl
 }
 
 #define TEXT_OF(word) #word
-#define DEFINE_TABLE(isa)                                                               \
-    const Routines isa##_routines = {TEXT_OF(isa), quantise, multiply, rms_norm, swiglu, \
-                                     to_half,      attend,   uniform_to_gumbel};
+#define DEFINE_TABLE(isa)                                                                \
+    const Routines isa##_routines = {TEXT_OF(isa), spread,  quantise, multiply, rms_norm, \
+                                     swiglu,       to_half, attend,   uniform_to_gumbel};
 #define DEFINE_TABLE_OF(isa) DEFINE_TABLE(isa)
 DEFINE_TABLE_OF(ISA)

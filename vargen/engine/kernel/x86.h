@@ -1,4 +1,4 @@
-/* The primitives of `routines.h` in AVX2. The including file defines ADD_PAIR_PRODUCTS. */
+/* The primitives of `routines.h` in AVX2. The including file defines ADD_QUAD_PRODUCTS. */
 #include "vectors.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -17,21 +17,21 @@ INLINE Floats sums_of(const Floats x[LANES]) {
     return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
 }
 
-INLINE void dot_panel(const int8_t *w, const int16_t *a, int64_t stride, int64_t n, int rows,
+INLINE void dot_panel(const uint8_t *w, const int8_t *a, int64_t stride, int64_t n, int rows,
                       Ints sums[][2]) {
     Ints low[4] = {0}, high[4] = {0};
 #pragma GCC unroll 2
-    for (int64_t k = 0; k < n; k += 2, w += 2 * PANEL) {
+    for (int64_t k = 0; k < n; k += QUAD, w += QUAD * PANEL) {
         __builtin_prefetch(w + 2048);
-        __m256i first = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)w));
-        __m256i second = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(w + PANEL)));
+        __m256i first = _mm256_loadu_si256((const __m256i *)w);
+        __m256i second = _mm256_loadu_si256((const __m256i *)w + 1);
 #pragma GCC unroll 4
         for (int row = 0; row < rows; row++) {
-            int32_t pair;
-            memcpy(&pair, a + row * stride + k, sizeof pair);
-            __m256i both = _mm256_set1_epi32(pair);
-            low[row] = (Ints)ADD_PAIR_PRODUCTS((__m256i)low[row], first, both);
-            high[row] = (Ints)ADD_PAIR_PRODUCTS((__m256i)high[row], second, both);
+            int32_t quad;
+            memcpy(&quad, a + row * stride + k, sizeof quad);
+            __m256i all = _mm256_set1_epi32(quad);
+            low[row] = (Ints)ADD_QUAD_PRODUCTS((__m256i)low[row], first, all);
+            high[row] = (Ints)ADD_QUAD_PRODUCTS((__m256i)high[row], second, all);
         }
     }
     for (int row = 0; row < rows; row++) sums[row][0] = low[row], sums[row][1] = high[row];
