@@ -2,14 +2,14 @@
 
 import torch
 
-from vargen.engine.step import Engine, Setup
-from vargen.engine.teacher import teacher_forced
+from vargen.engine.step import Setup
+from vargen.engine.teacher import teacher_engine, teacher_forced
 
 
 def _forced(pipe, prompt, tokens, negative_prompt, height, width, sampling):
     layout = pipe.model.layout(height, width)
     conditioning = pipe.model.condition(prompt, negative_prompt, layout)
-    engine = Engine(Setup(pipe.network, layout, sampling, 1, conditioning.length))
+    engine = teacher_engine(Setup(pipe.network, layout, sampling, 1, conditioning.length))
     blocks = teacher_forced(
         engine, conditioning, layout.to_sequence(torch.as_tensor(tokens).long())
     )

@@ -36,7 +36,7 @@ def test_subjects_have_their_colour_on_white(mini, prompt, channel):
 
 def test_the_bundle_is_small_and_the_catalog_describes_it(mini):
     assert sum(file.stat().st_size for file in MINI_FOLDER.glob("*.safetensors")) <= 12e6
-    assert len(mini.model.config.subjects) >= 150
+    assert len(mini.model.config.examples) >= 150
     stored = sum(np.prod(shape) for shape in mini.model.checkpoint.shapes.values())
     assert CATALOG["mini"].parameters == pytest.approx(stored, rel=0.02)
 

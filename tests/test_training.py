@@ -46,7 +46,7 @@ def test_the_exported_model_is_the_one_that_was_trained(data, tmp_path):
     run = training.TrainingRun(data, tmp_path / "model", Recipe(steps=30, **SMALL), CPU)
     run.train(lambda *_: None)
     codes = torch.arange(16).flip(0)
-    words = torch.tensor([[run.corpus.vocabulary.index(w) for w in ("red", "square")], [-1, -1]])
+    words = torch.tensor([[run.terms.names.index(w) for w in ("red", "square")], [-1, -1]])
     expected = run.generator.logits(words, codes.expand(2, -1))
     pipe = VargenPipeline.from_pretrained(tmp_path / "model", device="cpu", precision="fp32")
     found = torch.stack(branch_logits(pipe, "red square", codes.view(4, 4)))
@@ -106,7 +106,7 @@ def test_captions_come_from_tables_notes_names_and_folders(tmp_path):
         ({"format_version": 2}, "Upgrade vargen"),
         ({"grid": "16"}, "wrong entry"),
         ({"core": {}}, "wrong entry"),
-        ({"words": ["one"]}, "wrong shape"),
+        ({"terms": {"words": ["one"]}}, "wrong shape"),
     ],
 )
 def test_a_damaged_model_folder_is_explained(tmp_path, change, message):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vargen import __version__, request
-from vargen.acceleration import Method, parse_method
+from vargen.acceleration import Method, default_method, parse_method
 from vargen.acceleration.batching import Batcher, Finished, Progress
 from vargen.acceleration.decoder import Job
 from vargen.acceleration.stepping import IdleStepper
@@ -120,7 +120,7 @@ class VargenPipeline:
         self,
         prompt: str | int | Sequence[str | int] | None = None,
         *,
-        method: str | Method = "exact",
+        method: str | Method | None = None,
         seed: int | Sequence[int] | None = None,
         num_images_per_prompt: int = 1,
         negative_prompt: str | Sequence[str | None] | None = None,
@@ -143,7 +143,8 @@ class VargenPipeline:
 
         Args:
             prompt: Text, a class name or id, or a list of them.
-            method: `NAME` or `NAME:key=value,key=value`; `vargen methods` lists them.
+            method: `NAME` or `NAME:key=value,key=value`; `vargen methods` lists them. The default
+                is `exact` wherever it suits the model.
             seed: Image i uses `seed + i`, or the i-th of a list. By default one is drawn.
             guidance_scale, temperature, top_k, top_p, guidance_interval: See `Sampling`. The
                 defaults are the model's.
@@ -156,7 +157,8 @@ class VargenPipeline:
             on_progress: A cheaper callback after each step; its `images_done` never stalls a GPU.
         """
         check_output_type(output_type)
-        chosen = parse_method(method)
+        chosen = parse_method(default_method(self.model) if method is None else method)
+        chosen.check(self.model)
         sampling = self.model.defaults.updated(
             guidance_scale=guidance_scale,
             temperature=temperature,

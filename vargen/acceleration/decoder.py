@@ -53,13 +53,17 @@ class Decoder(ABC):
 
     def admit(self, row: int, job: Job) -> None:
         """Start an image in a row. Its first step, the prefill, commits position 0."""
-        scores = self.engine.admit(row, job.conditioning)
+        self.begin(row, job, 0)
+
+    def begin(self, row: int, job: Job, first: int) -> None:
+        """`admit`, for an image that starts at the position `first`."""
+        scores = self.engine.admit(row, job.conditioning, first)
         # Assigning a number to a single element would make the host wait for a GPU.
         for state in (self.tokens, self.settled, self.processed):
             state[row].zero_()
-        self.tokens[row, 0] = scores.choose(self.noise.seed(row, job.seed)).squeeze()
+        self.tokens[row, first] = scores.choose(self.noise.seed(row, job.seed, first)).squeeze()
         self.steps[row].fill_(1)
-        self.settled[row, 0].fill_(1)
+        self.settled[row, first].fill_(1)
         self.running[row].fill_(self.layout.length > 1)
         self.restart(row, job, scores)
 
@@ -80,9 +84,13 @@ class Decoder(ABC):
 
     def run(self, feed: Feed) -> Scores:
         """Make the step's forward pass, and count it."""
+        self.tally(feed)
+        return self.engine.step(feed)
+
+    def tally(self, feed: Feed) -> None:
+        """Count a forward pass."""
         self.steps += self.running
         self.processed += feed.active.sum(1)
-        return self.engine.step(feed)
 
     def commit(self, positions: Tensor, tokens: Tensor, final: Tensor) -> None:
         """Settle the tokens where `final` is true; all [images, n]."""

@@ -12,8 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from vargen.acceleration.decoder import Decoder
 from vargen.acceleration.orders import raster_groups
 from vargen.engine.step import Feed, Setup
+from vargen.errors import VargenError
 from vargen.models.layout import Layout
 from vargen.sampling import check_number
+
+REPULSION = 1
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,13 @@ def make_plan(layout: Layout, groups: list[list[int]], device: torch.device) -> 
 class LocalityDecoder(Decoder):
     """Takes exactly `steps` passes; by default a quarter of the number of cells."""
 
-    def __init__(self, setup: Setup, steps: int | None, repulsion: int) -> None:
+    def __init__(self, setup: Setup, steps: int | None, repulsion: int | None, order: str) -> None:
+        if order != "locality":
+            raise VargenError(
+                f"order={order} needs a model that was trained with position queries, such as "
+                f"mini-lpd, and {setup.network.model.name} was not. Omit order."
+            )
+        repulsion = REPULSION if repulsion is None else repulsion
         layout = setup.layout
         cells = layout.rows * layout.columns
         steps = max(2, cells // 4) if steps is None else steps

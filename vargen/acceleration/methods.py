@@ -14,6 +14,8 @@ from vargen.acceleration.grouped import Grouped
 from vargen.acceleration.jacobi import COUPLINGS, INITS
 from vargen.acceleration.lantern import Additive, Multiplicative
 from vargen.acceleration.locality import LocalityDecoder
+from vargen.acceleration.lpd import QueryDecoder, plain_queries
+from vargen.acceleration.lpd_orders import ORDERS
 from vargen.acceleration.paced import PacedDecoder
 from vargen.acceleration.registry import Guarantee, MethodType, Option, register_method
 from vargen.acceleration.speculative import JacobiTree, SpeculativeDecoder, TreeDrafts
@@ -87,7 +89,11 @@ def _zipar(setup: Setup, window: int, adaptive: bool, first_row_alone: bool) -> 
     return StaggeredDecoder(setup, window, adaptive=adaptive, first_row_alone=first_row_alone)
 
 
-register_method(MethodType("ar", "Plain sampling", "seed-identical", PlainDecoder))
+register_method(
+    MethodType(
+        "ar", "Plain sampling", "seed-identical", PlainDecoder, others={"queries": plain_queries}
+    )
+)
 register_method(
     MethodType(
         "exact",
@@ -180,12 +186,16 @@ register_method(
 register_method(
     MethodType(
         "locality",
-        "Locality-aware groups, training-free",
+        "Locality-aware groups",
         "lossy",
         LocalityDecoder,
         {
-            "steps": Option(None, "passes to take; a quarter of the cells by default", (2, 2**16)),
-            "repulsion": Option(1, "a group's cells stay further apart than this", (0, 64)),
+            "steps": Option(
+                None, "passes; by default the model's own, or a quarter of the cells", (2, 2**16)
+            ),
+            "repulsion": Option(None, "a group's cells stay further apart than this", (0, 64)),
+            "order": Option("locality", "the others are for models with queries", choices=ORDERS),
         },
+        others={"queries": QueryDecoder},
     )
 )

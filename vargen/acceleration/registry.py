@@ -11,9 +11,11 @@ from typing import Any, Literal
 from vargen.acceleration.decoder import Decoder
 from vargen.engine.step import Setup
 from vargen.errors import VargenError, quoted, unknown
+from vargen.models.base import Kind, Model
 from vargen.sampling import check_number
 
 Guarantee = Literal["seed-identical", "lossless", "lossy"]
+DEFAULTS = ("exact", "locality", "ar")
 MOST_CHARACTERS = 2000
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 
@@ -64,13 +66,24 @@ class Option:
 
 @dataclass(frozen=True)
 class MethodType:
-    """A row of the registry. `build` gets a `Setup` and every option by keyword."""
+    """A row of the registry.
+
+    Attributes:
+        build: Makes the decoder for a raster model from a `Setup` and every option by keyword, or
+            is None if the method does not suit those.
+        others: The same for each other kind of model that it suits.
+    """
 
     name: str
     label: str
     guarantee: Guarantee
-    build: Callable[..., Decoder]
+    build: Callable[..., Decoder] | None
     options: Mapping[str, Option] = field(default_factory=dict)
+    others: Mapping[Kind, Callable[..., Decoder]] = field(default_factory=dict)
+
+    def builder(self, model: Model) -> Callable[..., Decoder] | None:
+        """What makes its decoder for a model, or None if it does not suit that."""
+        return self.build if model.kind == "raster" else self.others.get(model.kind)
 
 
 METHODS: dict[str, MethodType] = {}
@@ -87,9 +100,14 @@ def register_method(kind: MethodType) -> None:
     METHODS[kind.name] = kind
 
 
-def method_names() -> list[str]:
-    """Every registered name."""
-    return list(METHODS)
+def method_names(model: Model | None = None) -> list[str]:
+    """Every registered name, or those that suit a model."""
+    return [name for name, kind in METHODS.items() if model is None or kind.builder(model)]
+
+
+def default_method(model: Model) -> str:
+    """The first of `DEFAULTS` that suits the model."""
+    return next(name for name in DEFAULTS if METHODS[name].builder(model))
 
 
 def spell(value: Any) -> str:
@@ -149,9 +167,18 @@ class Method:
         }
         return Method(self.kind, pins | dict(self.explicit().given))
 
+    def check(self, model: Model) -> Callable[..., Decoder]:
+        """Refuse a model that it does not suit. Returns what makes its decoder."""
+        if (build := self.kind.builder(model)) is None:
+            raise VargenError(
+                f"The method {self.name} does not suit {model.name}. "
+                f"Choose from: {', '.join(method_names(model))}."
+            )
+        return build
+
     def decoder(self, setup: Setup) -> Decoder:
         """A decoder for one batch."""
-        return self.kind.build(setup, **self.options)
+        return self.check(setup.network.model)(setup, **self.options)
 
 
 def parse_method(text: str | Method) -> Method:

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from vargen.engine.noise import Noise, Purpose
-from vargen.engine.step import Engine, Setup
-from vargen.engine.teacher import teacher_forced
+from vargen.engine.step import Setup
+from vargen.engine.teacher import teacher_engine, teacher_forced
 from vargen.pipeline import VargenPipeline
 
 BINS = 20
@@ -119,7 +119,7 @@ def tally(
     layout = model.layout(height, width)
     conditioning = model.condition(prompt, negative_prompt, layout)
     settings = model.defaults.updated(**sampling)
-    engine = Engine(Setup(pipe.network, layout, settings, 1, conditioning.length))
+    engine = teacher_engine(Setup(pipe.network, layout, settings, 1, conditioning.length))
     noise = Noise(engine.slots.new_zeros(1), model.core.vocab_size)
     noise.seed(0, seed)
     sequence = layout.to_sequence(tokens).to(pipe.device)

@@ -29,6 +29,7 @@ class Plan:
     """A benchmark. What is None comes from the preset, or else from the model.
 
     Attributes:
+        methods: To set against `ar`. With none, the model's default is.
         sweeps: Each `key=value,value`, applied to the methods that take the key and leave it unset.
         prompts: Image i draws prompt i, wrapping around, with seed `seed + i`.
         options: For every call of the pipeline, such as `guidance_scale`.
@@ -37,7 +38,7 @@ class Plan:
         features: An extractor's name, or `none` to measure only speed and the audit.
     """
 
-    methods: Sequence[str] = ("exact",)
+    methods: Sequence[str] = ()
     sweeps: Sequence[str] = ()
     prompts: Sequence[str | int] | None = None
     num_images: int | None = None
@@ -64,7 +65,8 @@ class Plan:
         check_number("seed", self.seed, 0, MOST_SEED - 2 * MOST_IMAGES, whole=True)
         check_number("latency_images", self.latency_images, 0, MOST_IMAGES, whole=True)
         check_number("audit_images", self.audit_images, 0, MOST_IMAGES, whole=True)
-        expand_methods(self.methods, self.sweeps)
+        if self.methods:
+            expand_methods(self.methods, self.sweeps)
         plan = self if self.preset is None else _with_preset(self, self.preset)
         count = plan.num_images
         if count is None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import vargen
-from vargen.acceleration import Method
+from vargen.acceleration import Method, default_method
 from vargen.benchmark import audit, folder, report
 from vargen.benchmark.folder import Shelf
 from vargen.benchmark.judge import Judge
@@ -43,7 +43,8 @@ class _Run:
     def __init__(self, studio: Studio, root: Path, ranks: Ranks, progress: Progress) -> None:
         self.studio, self.plan, self.root, self.ranks = studio, studio.plan, root, ranks
         self.progress = progress if ranks.index == 0 else no_progress
-        self.methods = expand_methods(self.plan.methods, self.plan.sweeps)
+        named = self.plan.methods or [default_method(studio.pipe.model)]
+        self.methods = expand_methods(named, self.plan.sweeps)
         self.settings = studio.settings()
         count, seed = len(studio.prompts), self.plan.seed
         self.shelves = [Shelf(root, folder.folder_name(str(m)), count, seed) for m in self.methods]

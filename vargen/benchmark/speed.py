@@ -30,7 +30,8 @@ class SpeedPlan:
     """What to measure.
 
     Attributes:
-        windows: Tokens a step, each timed at batch 1. 1 is `ar`; the others are `exact`.
+        windows: Tokens a step, each timed at batch 1. 1 is `ar`; the others are `exact`, on
+            raster models.
         batches: Images in flight, each timed with `ar`.
         methods: To time over whole images, at every batch size, beside `ar`.
         rounds: How often each method draws a batch. The methods take turns.
@@ -72,7 +73,8 @@ class SpeedRun:
         floor = measure_floor(pipe.network, plan.budget / 2)
         yield {"kind": "floor", "bandwidth": floor.bandwidth, "arithmetic": floor.arithmetic}
         branches = 2 if model.defaults.guided else 1
-        shapes = [(1, 1), *((1, w) for w in plan.windows), *((b, 1) for b in plan.batches)]
+        windows = plan.windows if model.kind == "raster" else ()
+        shapes = [(1, 1), *((1, w) for w in windows), *((b, 1) for b in plan.batches)]
         for batch, window in dict.fromkeys(shapes):
             yield {
                 "kind": "step",

@@ -17,7 +17,7 @@ from vargen.sampling import check_number
 @options.shared(options.MODEL, options.SAMPLING)
 def audit(
     method: Annotated[
-        list[str] | None, typer.Option(help="The method to test; repeatable. Default: exact.")
+        list[str] | None, typer.Option(help="The method to test; repeatable. Default: the model's.")
     ] = None,
     num_images: Annotated[int, typer.Option("--num-images", "-n", help="Images in all.")] = 64,
     seed: Annotated[int, typer.Option(help="Image i uses seed + i.")] = 0,
@@ -33,14 +33,15 @@ def audit(
     """Test whether a method samples from the model's distribution."""
     check_number("--num-images", num_images, 1, MOST_IMAGES, whole=True)
 
-    from vargen.acceleration import parse_method
+    from vargen.acceleration import default_method, parse_method
     from vargen.benchmark.audit import tally, verdict
     from vargen.pipeline import VargenPipeline
     from vargen.prompts import read_prompts
 
-    chosen = [parse_method(text).pinned() for text in method or ["exact"]]
+    chosen = [parse_method(text).pinned() for text in method or ()]
     listed = None if prompts is None else read_prompts(prompts, column)
     pipe = options.open_pipeline(arguments)
+    chosen = chosen or [parse_method(default_method(pipe.model)).pinned()]
     judge = pipe if against is None else VargenPipeline(pipe.model, pipe.device, against)
     texts = list(itertools.islice(itertools.cycle(listed or pipe.model.examples), num_images))
     sampling = options.given(arguments, options.SAMPLING)

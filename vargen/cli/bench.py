@@ -16,7 +16,9 @@ from vargen.prompts import read_prompts
 def bench(
     method: Annotated[
         list[str] | None,
-        typer.Option(help="A method to set against ar. Repeat it for more.", show_default="exact"),
+        typer.Option(
+            help="A method to set against ar. Repeat it for more.", show_default="the model's"
+        ),
     ] = None,
     sweep: Annotated[
         list[str] | None,
@@ -69,7 +71,7 @@ def bench(
     from vargen.benchmark.run import run_benchmark
 
     plan = Plan(
-        methods=method or Plan.methods,
+        methods=method or (),
         sweeps=sweep or (),
         prompts=listed,
         num_images=num_images,

@@ -19,7 +19,7 @@ MOST_METHODS = 40
 def compare(
     prompt: Annotated[str, typer.Argument(help="Text, or a class name or id.")],
     method: Annotated[
-        list[str] | None, typer.Option(help="A method to show; repeatable. Default: all.")
+        list[str] | None, typer.Option(help="A method to show; repeatable. Default: all that suit.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Shared by all methods. Default: drawn.")] = None,
     output: Annotated[
@@ -36,10 +36,11 @@ def compare(
     from vargen.benchmark.sheet import comparison_sheet
     from vargen.request import list_seeds
 
-    chosen = [parse_method(text) for text in method or method_names()]
-    check_number("The number of methods", len(chosen), 1, MOST_METHODS, whole=True)
+    chosen = [parse_method(text) for text in method or ()]
+    check_number("The number of methods", len(chosen), 0, MOST_METHODS, whole=True)
     seed = list_seeds(seed, None, 1)[0]
     pipe = options.open_pipeline(arguments)
+    chosen = chosen or [parse_method(name) for name in method_names(pipe.model)]
     sampling = options.given(arguments, options.SAMPLING)
     for one in chosen:  # refuse any option that does not suit the model before drawing
         pipe.stream(prompt, method=one, seed=seed, **sampling)

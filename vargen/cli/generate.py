@@ -29,7 +29,8 @@ def generate(
         typer.Option("--from", help="Use a picture's stored settings; other options win."),
     ] = None,
     method: Annotated[
-        str | None, typer.Option(help="NAME or NAME:key=value,... Default: exact.")
+        str | None,
+        typer.Option(help="NAME or NAME:key=value,... Default: exact, if it suits the model."),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Image i uses seed + i. Default: drawn.")] = None,
     num_images: Annotated[int, typer.Option("--num-images", "-n", help="For each prompt.")] = 1,
@@ -59,10 +60,13 @@ def generate(
         output, check_number("The image count", count, 1, MOST_IMAGES, True), overwrite
     )
 
-    from vargen.acceleration import parse_method
+    from vargen.acceleration import default_method, parse_method
 
-    chosen = parse_method(arguments.get("method", "exact"))  # before a model is downloaded
+    asked = (
+        parse_method(arguments["method"]) if "method" in arguments else None
+    )  # before a download
     pipe = options.open_pipeline(arguments)
+    chosen = asked or parse_method(default_method(pipe.model))
     with progress_bars() as bars:
         bar = bars.add_task("Drawing", total=count)
         results = pipe.stream(

@@ -13,9 +13,8 @@ from vargen.cli.console import print_json, print_table, say
 from vargen.errors import VargenError, unknown
 from vargen.files import read_json, user_path
 from vargen.models import imagenet
-from vargen.models.catalog import CATALOG, MINI_FOLDER, MINI_TYPE, Entry, find_entry, format_bytes
-
-_LISTS = ("examples", "subjects", "classes")
+from vargen.models.catalog import BUNDLED, CATALOG, MINI_TYPE, Entry, find_entry, format_bytes
+from vargen.models.words import Terms
 
 
 def models(
@@ -58,15 +57,16 @@ def _details(name: str) -> dict[str, Any]:
         folder = user_path(name)
         if not (name and os.path.exists(folder)):  # noqa: PTH110 (pathlib's, on a long name)
             raise unknown("model", name, CATALOG)
-        return {"family": "mini", "source": name, "prompts": "text"} | _subjects(folder)
+        return {"family": "mini", "source": name, "prompts": "text"} | _terms(folder)
     if entry.family == "mini":
-        return _record(entry) | _subjects(MINI_FOLDER)
+        return _record(entry) | _terms(BUNDLED / entry.alias)
     if entry.prompts == "class":
         return _record(entry) | {"classes": [", ".join(names) for names in imagenet.class_names()]}
     return _record(entry)
 
 
-def _subjects(folder: Path) -> dict[str, list[str]]:
+def _terms(folder: Path) -> dict[str, Any]:
+    """The terms of each group by its name, or the example captions of a model that has none."""
     path = folder / "config.json"
     config = read_json(path) if path.exists() else {}
     if config.get("model_type") != MINI_TYPE:
@@ -74,10 +74,12 @@ def _subjects(folder: Path) -> dict[str, list[str]]:
             f"{folder} is not a folder made by `vargen train`. Name one, or an alias. "
             "Other checkpoints go straight to `vargen generate --model`."
         )
-    lists = {key: config.get(key, []) for key in ("examples", "subjects")}
-    if not all(isinstance(items, list) for items in lists.values()):
-        raise VargenError(f"In {path}, examples and subjects must be lists. Restore the file.")
-    return {key: [str(item) for item in items] for key, items in lists.items()}
+    try:
+        groups = Terms.parse(config["terms"]).groups
+        lists = {name: list(group.terms) for name, group in groups.items()}
+        return {"terms": lists or {"example": [str(text) for text in config["examples"]]}}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise VargenError(f"{path} has a missing or wrong entry ({error}). Restore it.") from error
 
 
 def _title(key: str) -> str:
@@ -94,11 +96,12 @@ def _shown(key: str, value: Any) -> str:
 
 def _print_details(record: dict[str, Any]) -> None:
     for key, value in record.items():
-        if key not in _LISTS:
-            print(f"{_title(key) + ':':14}{_shown(key, value)}")
-        elif key == "classes":
+        if key == "classes":
             print("\nClasses:", *(f"{i:4}  {names}" for i, names in enumerate(value)), sep="\n")
-        elif key == "subjects" or value != record["subjects"]:
-            # Lines break between names only, so that grep finds each.
-            text = textwrap.fill(", ".join(item.replace(" ", "\0") for item in value), 80)
-            print(f"\n{_title(key)} ({len(value)}):", text.replace("\0", " "), sep="\n")
+        elif key == "terms":
+            for group, terms in value.items():
+                # Lines break between names only, so that grep finds each.
+                text = textwrap.fill(", ".join(term.replace(" ", "\0") for term in terms), 80)
+                print(f"\n{_title(group)} ({len(terms)}):", text.replace("\0", " "), sep="\n")
+        else:
+            print(f"{_title(key) + ':':14}{_shown(key, value)}")

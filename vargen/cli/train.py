@@ -9,15 +9,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from vargen.cli import options
 from vargen.cli.console import progress_bars, say
+from vargen.errors import VargenError
 from vargen.training.recipe import Recipe
 
+if TYPE_CHECKING:
+    from vargen.models.mini import MiniModel
+
 LOG_SECONDS = 30.0
+INHERITED = ("size", "codes", "width", "layers", "decoder_steps")
 
 
 @contextmanager
@@ -36,11 +41,33 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, before)
 
 
+def _parent(source: str, recipe: Recipe) -> MiniModel:
+    from vargen.models.catalog import find_entry
+    from vargen.models.loading import load_model
+    from vargen.models.mini import MiniModel
+
+    for name in INHERITED:
+        if getattr(recipe, name) != getattr(Recipe, name):
+            raise VargenError(f"--from settles --{name.replace('_', '-')}. Omit one of the two.")
+    entry = find_entry(source)
+    model = None if entry and entry.repo else load_model(source)  # no download, only to refuse it
+    if not isinstance(model, MiniModel):
+        raise VargenError(f"{source} was not made by `vargen train`. Use mini, or such a folder.")
+    return model
+
+
 def train(
     data: Annotated[Path, typer.Argument(help="A folder of captioned pictures.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The model folder. A run in it is resumed.")
     ],
+    objective: Annotated[
+        str, typer.Option(help="raster, or lpd for Locality-aware Parallel Decoding.")
+    ] = Recipe.objective,
+    start: Annotated[
+        str | None,
+        typer.Option("--from", help="Start from this model, and keep its words and tokenizer."),
+    ] = None,
     steps: Annotated[int, typer.Option(help="Steps for the transformer.")] = Recipe.steps,
     decoder_steps: Annotated[
         int, typer.Option(help="Steps for the tokenizer's decoder.")
@@ -63,8 +90,9 @@ def train(
     from vargen.devices import choose_device
     from vargen.training.run import TrainingRun
 
+    parent = None if start is None else _parent(start, recipe)
     say(f"Reading and tokenizing {data} ...")
-    run = TrainingRun(data, output, recipe, choose_device(device or "auto"), compiled)
+    run = TrainingRun(data, output, recipe, choose_device(device or "auto"), compiled, parent)
     if done := sum(stage.done for stage in run.stages):
         say(f"Resuming after step {done}.")
     with progress_bars() as bars:
@@ -85,5 +113,5 @@ def train(
         say("Stopped and saved. The same command resumes.")
         raise typer.Exit(130)
     folder = str(output) if output.is_absolute() else f"./{output}"  # never read as an alias
-    say(f"Done. Try: vargen generate {shlex.join([min(run.captions), '--model', folder])}")
+    say(f"Done. Try: vargen generate {shlex.join([run.examples()[0], '--model', folder])}")
     print(output)

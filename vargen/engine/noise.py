@@ -66,10 +66,11 @@ class Noise:
         self.offsets = torch.arange(vocab_size, device=steps.device) * _wrap(GOLDEN)
         self.kernel = load_kernel() if steps.device.type == "cpu" else None
 
-    def seed(self, row: int, seed: int) -> Tensor:
-        """Give a row to a new image. Returns the shared noise of its position 0, [vocab]."""
+    def seed(self, row: int, seed: int, position: int = 0) -> Tensor:
+        """Give a row to a new image. Returns the shared noise of one position, [vocab]."""
         self.keys[row].fill_(_mix(torch.tensor(_wrap((seed + 1) * GOLDEN))).item())
-        return self._streams(self.keys[row], self.vocab_size, gumbel=True)
+        start = self.keys[row] + _wrap(position * GOLDEN << 20)
+        return self._streams(start, self.vocab_size, gumbel=True)
 
     def shared(self, positions: Tensor) -> Tensor:
         """The Gumbel noise that each position owns for good, [images, ..., vocab]."""

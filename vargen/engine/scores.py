@@ -33,13 +33,22 @@ class Scores:
         return (self.logits + gumbel).argmax(-1)
 
 
-def guide(raw: Tensor, positions: Tensor, sampling: Sampling) -> Tensor:
-    """Mix the branches of [images, branches, inputs, vocab] for the predicted `positions`."""
+def guide(
+    raw: Tensor, positions: Tensor, sampling: Sampling, weights: Tensor | None = None
+) -> Tensor:
+    """Mix the branches of [images, branches, inputs, vocab] for the predicted `positions`.
+
+    Args:
+        weights: A guidance scale for each position, in place of the constant one.
+    """
     if not sampling.guided:
         return raw[:, 0]
     conditional, unconditional = raw.unbind(1)
+    scale: Tensor | float = sampling.guidance_scale
+    if weights is not None:
+        scale = weights[positions.clamp(0, len(weights) - 1)][..., None]
     # Separate operations: a fused multiply-add would round by the tensor's shape.
-    guided = (conditional - unconditional).mul_(sampling.guidance_scale).add_(unconditional)
+    guided = (conditional - unconditional).mul_(scale).add_(unconditional)
     if sampling.guidance_interval < 0:
         return guided
     return torch.where(

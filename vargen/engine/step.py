@@ -38,7 +38,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Feed:
-    """A block of inputs for each image. The input at position p predicts position p + 1.
+    """A block of inputs for each image. A token at position p predicts p + 1, and a query p.
 
     Attributes:
         tokens: int64 [images, inputs].
@@ -89,6 +89,8 @@ class Engine:
         if model.prompts_every_position:
             shape = (*rows, layout.length, model.core.width)
             self.vectors = torch.zeros(shape, dtype=torch.float32, device=device)
+        weights = model.guidance_weights(layout, setup.sampling.guidance_scale)
+        self.guidance = None if weights is None else weights.to(device)
         self.certain = torch.full(
             (model.core.vocab_size,), -torch.inf, dtype=torch.float32, device=device
         )
@@ -97,9 +99,13 @@ class Engine:
         if network.precision == "fp16":
             self.overflowed = torch.zeros(setup.batch_size, dtype=torch.bool, device=device)
 
-    def admit(self, row: int, conditioning: Conditioning) -> Scores:
-        """Run a new image's prompt in a row. Returns position 0's scores, [1, 1, vocab]."""
-        return self.score(self.prefill(row, conditioning), self.slots[None, :1])
+    def admit(self, row: int, conditioning: Conditioning, cell: int = 0) -> Scores:
+        """Run a new image's prompt in a row. Returns its first token's scores, [1, 1, vocab].
+
+        Args:
+            cell: Where that token lies. Only a model with queries can start anywhere but at 0.
+        """
+        return self.score(self.prefill(row, conditioning, cell), self.slots[None, :1])
 
     def step(self, feed: Feed) -> Scores:
         """One forward pass. Returns scores [images, inputs, vocab]."""
@@ -113,7 +119,7 @@ class Engine:
         )
         self.cache[rows, :, :, :, targets] = self.cache[rows, :, :, :, sources]
 
-    def prefill(self, row: int, conditioning: Conditioning) -> Tensor:
+    def prefill(self, row: int, conditioning: Conditioning, cell: int = 0) -> Tensor:
         """`admit` without guidance and filters: raw logits [1, branches, 1, vocab]."""
         device = self.slots.device
         prefixes = conditioning.encode()[: self.branches]
@@ -130,9 +136,16 @@ class Engine:
                 self.vectors[row, branch] = upload(prefix.vectors, device)
         every_slot = torch.arange(self.cache.shape[-2], device=device)
         slots = every_slot[:longest].expand(self.branches, -1)
-        written = torch.nn.functional.pad(active, (0, len(every_slot) - longest))
+        if self.setup.network.model.kind == "queries":
+            x, rotations, active, slots = (
+                torch.cat(pair, dim=1)
+                for pair in zip((x, rotations, active, slots), self._query(row, cell), strict=True)
+            )
+        written = active.new_zeros(self.branches, len(every_slot)).scatter_(1, slots, active)
         visible = written[:, None] & (every_slot <= slots[..., None])
-        inputs = Inputs(x, self.rotations[rotations], slots, visible, active, slots == longest - 1)
+        inputs = Inputs(
+            x, self.rotations[rotations], slots, visible, active, slots == slots[:, -1:]
+        )
         cache = self.cache[row * self.branches : (row + 1) * self.branches]
         if self.overflowed is None:
             return self.backend.forward(inputs, cache)[None, :, -1:]
@@ -174,12 +187,24 @@ class Engine:
         return _finite(raw)
 
     def score(self, raw: Tensor, predicted: Tensor) -> Scores:
-        """Guide and filter raw logits for the positions `predicted`, [images, inputs]."""
+        """Guide and filter raw logits for the positions `predicted`, [images, inputs].
+
+        With queries, pass each cell's place in the drawing order instead.
+        """
         layout, sampling = self.setup.layout, self.setup.sampling
-        guided = guide(raw, predicted, sampling)
+        guided = guide(raw, predicted, sampling, self.guidance)
         if layout.end_of_line:
             guided = torch.where(layout.is_forced(predicted)[..., None], self.certain, guided)
         return Scores(guided, apply_filters(guided, sampling))
+
+    def _query(self, row: int, cell: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The first query's embedding, rotation row, activity and slot; each [branches, 1, ...]."""
+        position = self.slots[cell].expand(self.branches, 1)
+        x = self.embedder(torch.full_like(position, len(self.certain)), position)
+        if self.vectors is not None:
+            x = x + self.vectors[row, :, cell, None]
+        slot = torch.full_like(position, self.setup.prefix_length)
+        return x, position + self.image_rotation[row], position >= 0, slot
 
     def _rows(self, per_image: Tensor) -> Tensor:
         """[images, inputs] -> [images * branches, inputs]."""

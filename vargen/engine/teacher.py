@@ -7,16 +7,21 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from vargen.engine.step import Engine, Feed
+from vargen.engine.step import Engine, Feed, Setup
 from vargen.models.base import Conditioning
 
 BLOCK = 256  # positions to a pass, which bounds the memory of the logits
 
 
+def teacher_engine(setup: Setup) -> Engine:
+    """An engine for `teacher_forced`. The batch size must be 1."""
+    return Engine(setup, BLOCK if setup.network.model.kind == "queries" else 0)
+
+
 def teacher_forced(
     engine: Engine, conditioning: Conditioning, sequence: Tensor
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Run one image, int64 [layout.length], through an engine whose batch size is 1.
+    """Run one image, int64 [layout.length], as plain sampling would have.
 
     Yields:
         In order, raw logits [1, branches, n, vocab] and the positions they predict, [1, n].
@@ -26,4 +31,22 @@ def teacher_forced(
     for start in range(0, len(sequence) - 1, BLOCK):
         positions = engine.slots[None, start : min(start + BLOCK, len(sequence) - 1)]
         feed = Feed(sequence[positions], positions, torch.ones_like(positions, dtype=torch.bool))
-        yield engine.forward(feed), positions + 1
+        if engine.setup.network.model.kind == "queries":
+            feed = _with_queries(engine, feed)
+        yield engine.forward(feed)[:, :, -positions.shape[1] :], positions + 1
+
+
+def _with_queries(engine: Engine, feed: Feed) -> Feed:
+    """Append a query for the cell after each token. Each has a spare slot that it alone sees."""
+    positions, count = feed.positions, feed.positions.shape[1]
+    slots = torch.cat((positions, engine.slots[None, engine.setup.layout.length :][:, :count]), 1)
+    query = torch.full_like(positions, engine.setup.network.model.core.vocab_size)
+    return Feed(
+        tokens=torch.cat((feed.tokens, query), 1),
+        positions=torch.cat((positions, positions + 1), 1),
+        active=feed.active.repeat(1, 2),
+        slots=slots,
+        visible=(engine.slots <= positions.repeat(1, 2)[..., None])
+        | (engine.slots == slots[..., None]),
+        wanted=torch.cat((~feed.active, feed.active), 1),
+    )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,9 @@ from vargen.tokenizers.base import ImageTokenizer
 
 # Text, a class name or id, or a text encoder's output without its padding, [tokens, features].
 Prompt = str | int | Tensor
+# How a model is asked about a cell. `raster`: each input predicts the next position. `queries`: an
+# input of code `vocab_size` predicts its own cell, so cells can be drawn in any order.
+Kind = Literal["raster", "queries"]
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,9 @@ class Model(ABC):
 
     Attributes:
         name: What messages call it.
+        kind: Decides which methods suit it.
         defaults: The sampling settings that its authors recommend.
+        grouping: With queries, the steps and the repulsion that its authors recommend.
         examples: Prompts or class names that it draws well.
         grid: Rows and columns of cells at its default size.
         scale: Pixels along the side of a cell.
@@ -105,6 +111,8 @@ class Model(ABC):
     examples: Sequence[str]
     grid: tuple[int, int]
     scale: int
+    kind: Kind = "raster"
+    grouping: tuple[int, int] = (20, 2)
     truncates_pixels: bool = False
     prompts_every_position: bool = False
     weight_files: Sequence[Path] = ()
@@ -144,6 +152,12 @@ class Model(ABC):
                 "model of that size."
             )
         return Layout(*self.grid)
+
+    def guidance_weights(self, layout: Layout, scale: float) -> Tensor | None:
+        """The guidance scale of the n-th token drawn, float32 [positions]; None if constant."""
+        if self.kind != "queries":
+            return None
+        return 1 + (scale - 1) * torch.arange(layout.length) / layout.length
 
     def describe(self, prompt: str | int) -> str:
         """A prompt in words, for file names and CLIP: a class id becomes the class's name."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-MINI_FOLDER = Path(__file__).parent / "bundled" / "mini"
+BUNDLED = Path(__file__).parent / "bundled"
+MINI_FOLDER = BUNDLED / "mini"
 MINI_TYPE = "vargen-mini"
 
 
@@ -88,7 +89,8 @@ def _llamagen(name: str, file: str, shape: Shape, parameters: int) -> Entry:
 
 
 _ENTRIES = (
-    Entry("mini", "mini", "text", 64, 2_700_000, 0, _MINI),
+    Entry("mini", "mini", "text", 64, 4_800_000, 0, _MINI),
+    Entry("mini-lpd", "mini", "text", 64, 4_800_000, 0, _MINI),
     _llamagen("b-256", "c2i_B_256.pt", _B, 110_888_448),
     _llamagen("b-384", "c2i_B_384.pt", _B, 110_888_448),
     _llamagen("l-256", "c2i_L_256.pt", _L, 342_910_976),

@@ -9,7 +9,7 @@ from pathlib import Path
 from vargen.errors import VargenError, VargenWarning, quoted, unknown
 from vargen.files import read_json
 from vargen.models.base import Model
-from vargen.models.catalog import CATALOG, MINI_FOLDER, MINI_TYPE, Entry, find_entry
+from vargen.models.catalog import BUNDLED, CATALOG, MINI_FOLDER, MINI_TYPE, Entry, find_entry
 from vargen.models.checkpoints import WEIGHT_SUFFIXES, open_checkpoint, weight_files
 from vargen.models.core import CoreConfig
 from vargen.models.sources import Folder, locate
@@ -82,7 +82,7 @@ def published_core(source: str | Path) -> CoreConfig | None:
 def _find(source: str | Path, entry: Entry | None) -> tuple[Folder, str | None]:
     """Where a model lies, and the name of its checkpoint if it has no config.json."""
     if entry is not None:
-        return Folder(entry.repo or MINI_FOLDER), entry.file
+        return Folder(entry.repo or BUNDLED / entry.alias), entry.file
     text = str(source)
     path_like = isinstance(source, Path) or "/" in text or text.endswith(WEIGHT_SUFFIXES)
     if not text or not (path_like or Path(text[:255]).exists()):
@@ -132,7 +132,8 @@ def _open_folder(folder: Folder, name: str) -> Model:
     if _FAMILIES[model_type] == "mini":
         from vargen.models.mini import MiniModel
 
-        return MiniModel(folder.weights(), name)
+        place = folder.weights()
+        return MiniModel(place, name, MINI_FOLDER if place.parent == BUNDLED else None)
 
     from vargen.models.emu3 import Emu3
     from vargen.models.janus import open_janus

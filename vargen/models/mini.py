@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vargen.errors import VargenError
 from vargen.files import check_version, read_json, write_bytes, write_json
-from vargen.models.base import Conditioning, Embedder, Model, Prefix, Prompt
+from vargen.models.base import Conditioning, Embedder, Kind, Model, Prefix, Prompt
 from vargen.models.catalog import MINI_TYPE
 from vargen.models.checkpoints import open_checkpoint
 from vargen.models.core import CoreConfig
@@ -37,11 +37,13 @@ class MiniConfig:
     """A model folder's config.json.
 
     Attributes:
+        kind: `raster`, or `queries`, for which the table of codes has one more row.
         tokenizer: The arguments of `PatchTokenizer`.
         examples: The subjects or training captions, or the first of them if there are many.
         training: How it was made. Loading does not use this.
     """
 
+    kind: Kind
     core: CoreConfig
     grid: int
     tokenizer: dict[str, int]
@@ -68,6 +70,8 @@ class MiniConfig:
             sizes += [config.grid, config.map_channels, *dataclasses.astuple(config.core)[:7]]
             if not all(isinstance(size, int) and 0 < size <= 2**20 for size in sizes):
                 raise TypeError("sizes must be positive whole numbers")
+            if config.kind not in ("raster", "queries"):
+                raise TypeError("kind must be raster or queries")
             if not all(isinstance(text, str) for text in config.examples):
                 raise TypeError("examples must be a list of text")
         except (AttributeError, KeyError, TypeError) as error:
@@ -99,15 +103,19 @@ class MiniModel(Model):
 
     prompts_every_position = True
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name = folder, name
+    def __init__(self, folder: Path, name: str, shared: Path | None = None) -> None:
+        """`shared` is the folder of the words and the tokenizer, if they lie elsewhere."""
+        self.shared, self.name = shared or folder, name
         config = self.config = MiniConfig.read(folder / CONFIG_FILE)
         self.core, self.defaults, self.examples = config.core, config.defaults, config.examples
+        self.kind = config.kind
+        # A raster model's input is one cell behind the cell that it predicts.
+        self.lag = int(config.kind == "raster")
         self.grid, self.scale = (config.grid, config.grid), config.tokenizer["scale"]
         self.vocabulary = Vocabulary(name, config.terms, config.examples)
         width = self.core.width
         tables = {
-            "codes": (self.core.vocab_size, width),
+            "codes": (self.core.vocab_size + (config.kind == "queries"), width),
             "positions": (config.grid**2, width),
         }
         self.checkpoint = open_checkpoint(folder / WEIGHTS_FILE)
@@ -115,14 +123,15 @@ class MiniModel(Model):
         self.tables = {key: self.checkpoint[key].float() for key in tables}
         with torch.device("meta"):
             sketcher = Sketcher(len(config.terms.names), width, config.grid, config.map_channels)
-        self.sketcher = open_checkpoint(folder / WORDS_FILE).fill(sketcher).requires_grad_(False)
+        self.sketcher = (
+            open_checkpoint(self.shared / WORDS_FILE).fill(sketcher).requires_grad_(False)
+        )
 
     def core_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.checkpoint[name]) for name in self.core.shapes())
 
     def embedder(self, layout: Layout) -> Embedder:
-        # A learned position names the cell that is predicted, one past the cell that is fed.
-        return Embedder(layout, self.tables["codes"], self.tables["positions"].roll(-1, 0))
+        return Embedder(layout, self.tables["codes"], self.tables["positions"].roll(-self.lag, 0))
 
     def rotations(self, layout: Layout, prefix_length: int) -> Tensor:
         return grid_rotations(*self.grid, self.core.head_size)
@@ -137,9 +146,9 @@ class MiniModel(Model):
     def load_tokenizer(self) -> ImageTokenizer:
         with torch.device("meta"):
             tokenizer = PatchTokenizer(**self.config.tokenizer)
-        return open_checkpoint(self.folder / TOKENIZER_FILE).fill(tokenizer)
+        return open_checkpoint(self.shared / TOKENIZER_FILE).fill(tokenizer)
 
     def _prefix(self, words: list[int]) -> Prefix:
         cells = self.sketcher(torch.tensor([words or [-1]]))[0]
         first = self.tables["positions"][:1] + cells[:1]
-        return Prefix(first, torch.zeros(1, dtype=torch.int64), 0, cells.roll(-1, 0))
+        return Prefix(first, torch.zeros(1, dtype=torch.int64), 0, cells.roll(-self.lag, 0))

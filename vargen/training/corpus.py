@@ -9,6 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from vargen.acceleration.lpd_orders import lpd_sizes
 from vargen.models.words import Terms, Vocabulary
 from vargen.tokenizers.patches import nearest_codes, to_patches
 from vargen.training.recipe import PATCH, Recipe
@@ -18,6 +19,7 @@ KMEANS_PATCHES = 300_000
 KMEANS_ROUNDS = 12
 SEEDING_PATCHES = 60_000
 TARGET_CODES = 8
+LPD_STEPS = (8, 12, 16, 20, 24, 32, 64, 128, 256)  # as in the paper
 
 
 def views(image: Image.Image, recipe: Recipe) -> list[Tensor]:
@@ -128,6 +130,16 @@ class Corpus:
         kept |= ~kept.any(1, keepdim=True) & (luck == luck.amax(1, keepdim=True))
         kept &= uniform(size, 1) >= recipe.prompt_dropout
         return Batch(pictures, torch.where(kept, words, -1), inputs, targets, weights)
+
+    def groups(self, step: int) -> Tensor:
+        """The group that draws each cell, in a random order and schedule; int64 [batch, cells]."""
+        cells = self.targets.shape[1]
+        generator = torch.Generator().manual_seed(self._seed(2, step))
+        rows = []
+        for pick in torch.randint(len(LPD_STEPS), (self.recipe.batch_size,), generator=generator):
+            sizes = torch.tensor(lpd_sizes(cells, min(cells, LPD_STEPS[pick])))
+            rows.append(torch.repeat_interleave(sizes)[torch.randperm(cells, generator=generator)])
+        return torch.stack(rows)
 
     def _pictures(self, start: int, size: int) -> Tensor:
         """A stretch of the endless sequence of shuffled epochs."""

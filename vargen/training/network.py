@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vargen.models.core import CoreConfig, Transformer
+from vargen.models.mini import MiniModel
 from vargen.models.rotary import grid_rotations
 from vargen.models.sketcher import Sketcher
 from vargen.training.recipe import HEAD_SIZE, Recipe
@@ -62,15 +63,26 @@ class Generator(nn.Module):
     def _head(self) -> Tensor:
         return self.core.head.weight + 0.25 * self.look_out(self.looks)
 
-    def logits(self, words: Tensor, codes: Tensor) -> Tensor:
+    def _hidden(self, cells: Tensor, tokens: Tensor, groups: Tensor | None) -> Tensor:
+        """What predicts each cell, from the places' and tokens' vectors; [batch, cells, width]."""
+        return self.core.hidden(cells + F.pad(tokens[:, :-1], (0, 0, 1, 0)), self.rotation)
+
+    def logits(self, words: Tensor, codes: Tensor, groups: Tensor | None = None) -> Tensor:
         """Term ids [batch, words] (-1 pads) and codes [batch, cells] -> [batch, cells, vocab]."""
-        previous = F.pad(F.embedding(codes[:, :-1], self._code_table()), (0, 0, 1, 0))
-        hidden = self.core.hidden(previous + self.positions + self.sketcher(words), self.rotation)
+        tokens = F.embedding(codes, self._code_table())
+        hidden = self._hidden(self.positions + self.sketcher(words), tokens, groups)
         return F.linear(hidden, self._head(), self.core.head.bias)
 
-    def forward(self, words: Tensor, inputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        """The mean cross-entropy against soft targets; see `Batch` for the shapes."""
-        logits = self.logits(words, inputs)
+    def forward(
+        self,
+        words: Tensor,
+        inputs: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        groups: Tensor | None = None,
+    ) -> Tensor:
+        """The mean cross-entropy against soft targets; see `Corpus` for the shapes."""
+        logits = self.logits(words, inputs, groups)
         return (logits.logsumexp(-1) - (logits.gather(-1, targets) * weights).sum(-1)).mean()
 
     @torch.no_grad()
@@ -81,3 +93,47 @@ class Generator(nn.Module):
             "codes": self._code_table(),
             "positions": self.positions.data,
         }
+
+    @torch.no_grad()
+    def start_from(self, model: MiniModel) -> None:
+        """Take a model's weights. Its words stay as they are, so that the two can share them."""
+        self.core.load_state_dict(dict(model.core_weights()))
+        self.codes.copy_(model.tables["codes"][: len(self.codes)])
+        self.positions.copy_(model.tables["positions"])
+        self.look_in.weight.zero_()
+        self.sketcher.load_state_dict(model.sketcher.state_dict())
+        self.sketcher.requires_grad_(False)
+
+
+class QueryGenerator(Generator):
+    """Learns to answer position queries, as in Locality-aware Parallel Decoding.
+
+    A picture is one sequence: the prompt's slot, every cell's token, then every cell's query.
+    """
+
+    def __init__(self, recipe: Recipe, codebook: Tensor, terms: int) -> None:
+        super().__init__(recipe, codebook, terms)
+        self.query = nn.Parameter(torch.zeros(1, recipe.width))
+        cells = grid_rotations(recipe.grid, recipe.grid, HEAD_SIZE)
+        self.rotation = torch.cat((cells[:1], cells, cells))[None]
+
+    def _hidden(self, cells: Tensor, tokens: Tensor, groups: Tensor | None) -> Tensor:
+        assert groups is not None
+        known = F.pad(groups, (1, 0), value=-1)
+        count, own = known.shape[1], groups[:, None, :, None]
+        of_tokens = known[:, None, None] <= known[:, None, :, None]
+        of_queries = torch.cat((known[:, None, None] < own, groups[:, None, None] == own), dim=-1)
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            # Two calls, as no token sees a query: that spares a quarter of the work.
+            q, k, v = (x[:, :, :count] for x in (queries, keys, values))
+            first = F.scaled_dot_product_attention(q, k, v, of_tokens)
+            second = F.scaled_dot_product_attention(queries[:, :, count:], keys, values, of_queries)
+            return torch.cat((first, second), dim=2)
+
+        x = torch.cat((cells[:, :1], cells + tokens, cells + self.query), dim=1)
+        return self.core.hidden(x, self.rotation, [attend] * len(self.core.layers))[:, count:]
+
+    @torch.no_grad()
+    def export(self) -> dict[str, Tensor]:
+        return super().export() | {"codes": torch.cat((self._code_table(), self.query))}

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from vargen.errors import VargenError
+from vargen.errors import VargenError, unknown
 
 HEAD_SIZE = 48
 PATCH = 4
+OBJECTIVES = ("raster", "lpd")
 LIMITS = {
     "size": (16, 256),
     "codes": (16, 16_384),
@@ -25,6 +26,7 @@ class Recipe:
     """The defaults are those of the bundled model.
 
     Attributes:
+        objective: `raster` predicts each next cell; `lpd` answers position queries in any order.
         size: Side of the pictures in pixels.
         codes: Size of the codebook.
         steps: Optimiser steps for the transformer.
@@ -36,11 +38,12 @@ class Recipe:
         softness: How far a cell's target spreads over the codes near its patch.
     """
 
+    objective: str = "raster"
     size: int = 64
     codes: int = 2048
     width: int = 192
     layers: int = 4
-    steps: int = 4000
+    steps: int = 2800
     decoder_steps: int = 3000
     batch_size: int = 16
     mirror: bool = True
@@ -58,6 +61,8 @@ class Recipe:
     adam_rate: float = 0.004
 
     def __post_init__(self) -> None:
+        if self.objective not in OBJECTIVES:
+            raise unknown("objective", self.objective, OBJECTIVES)
         for name, (low, high) in LIMITS.items():
             if not low <= getattr(self, name) <= high:
                 raise VargenError(

@@ -17,12 +17,12 @@ from torch import Tensor
 from vargen.errors import VargenError
 from vargen.files import atomic_path, check_version, check_writable
 from vargen.images import read_image
-from vargen.models.mini import MiniConfig, save_folder
+from vargen.models.mini import MiniConfig, MiniModel, save_folder
 from vargen.sampling import Sampling
 from vargen.tokenizers.patches import PatchTokenizer
 from vargen.training.captions import captioned_images, list_terms
 from vargen.training.corpus import Corpus, fit_codebook, views
-from vargen.training.network import Generator
+from vargen.training.network import Generator, QueryGenerator
 from vargen.training.recipe import PATCH, Recipe
 from vargen.training.stages import decoder_stage, generator_stage
 
@@ -31,7 +31,7 @@ STATE_VERSION = 1
 SAVE_SECONDS = 60.0
 MOST_PIXELS = 2**30
 MOST_SUBJECTS = 2000
-GUIDANCE = 1.5
+GUIDANCE = {"raster": 1.5, "lpd": 2.0}  # the second is the end of a ramp from 1
 # A run may be resumed with other values of these.
 EXTENSIBLE = ("steps", "decoder_steps")
 
@@ -43,19 +43,31 @@ class TrainingRun:
     """Trains in `output`, going on from the state saved there if there is one."""
 
     def __init__(
-        self, data: Path, output: Path, recipe: Recipe, device: torch.device, compiled: bool = False
+        self,
+        data: Path,
+        output: Path,
+        recipe: Recipe,
+        device: torch.device,
+        compiled: bool = False,
+        parent: MiniModel | None = None,
     ) -> None:
+        """A `parent` gives its sizes and first weights, and for good its words and tokenizer."""
+        recipe = recipe if parent is None else _inherit(recipe, parent)
         self.output, self.recipe = output, recipe
         saved = self._saved_state()
         check_writable(output)
         pixels, self.captions = _load_pictures(data, recipe)
-        self.terms = list_terms(data, self.captions)
+        self.terms = list_terms(data, self.captions) if parent is None else parent.config.terms
         texts = json.dumps([self.captions, self.terms.names])
         digest = hashlib.sha256(pixels.numpy().tobytes() + texts.encode())
         self.settings = dataclasses.asdict(recipe) | {"data": digest.hexdigest()[:16]}
+        if parent is not None:
+            self.settings["parent"] = _digest(parent)
         if saved:
             self._check_same_run(saved["settings"])
             codebook = saved["decoder"]["network"]["codebook"]
+        elif parent is not None:
+            codebook = parent.tokenizer.code_vectors()
         else:
             codebook = fit_codebook(
                 pixels, recipe.codes, torch.Generator().manual_seed(recipe.seed)
@@ -69,9 +81,13 @@ class TrainingRun:
         }
         with torch.random.fork_rng(devices=[]):  # layers draw their first weights globally
             torch.default_generator.manual_seed(recipe.seed)
-            self.generator = Generator(recipe, codebook, len(self.terms.names)).to(device)
+            network = QueryGenerator if recipe.objective == "lpd" else Generator
+            self.generator = network(recipe, codebook, len(self.terms.names)).to(device)
             self.tokenizer = PatchTokenizer(**self.tokenizer_shape).to(device)
         self.tokenizer.codebook.copy_(codebook)
+        if parent is not None:
+            self.generator.start_from(parent)
+            self.tokenizer.load_state_dict(parent.tokenizer.state_dict())
         self.stages = [
             generator_stage(self.generator, self.corpus, compiled),
             decoder_stage(self.tokenizer, self.corpus),
@@ -102,21 +118,25 @@ class TrainingRun:
         state = {"format_version": STATE_VERSION, "settings": self.settings}
         with atomic_path(self.output / STATE_FILE) as scratch:
             torch.save(state | {stage.name: stage.state() for stage in self.stages}, scratch)
-        required = [list(group.terms) for group in self.terms.groups.values() if group.required]
-        subjects = (required[0] if required else sorted(set(self.captions)))[:MOST_SUBJECTS]
         config = MiniConfig(
+            kind="queries" if self.recipe.objective == "lpd" else "raster",
             core=self.generator.core.config,
             grid=self.recipe.grid,
             tokenizer=self.tokenizer_shape,
-            defaults=Sampling(guidance_scale=GUIDANCE),
+            defaults=Sampling(guidance_scale=GUIDANCE[self.recipe.objective]),
             terms=self.terms,
             map_channels=self.recipe.map_channels,
-            examples=subjects,
+            examples=self.examples(),
             training=self.settings | {"done": {stage.name: stage.done for stage in self.stages}},
         )
         save_folder(
             self.output, config, self.generator.export(), self.generator.sketcher, self.tokenizer
         )
+
+    def examples(self) -> list[str]:
+        """Prompts that the model knows: the terms of its required group, or else the captions."""
+        required = [list(group.terms) for group in self.terms.groups.values() if group.required]
+        return (required[0] if required else sorted(set(self.captions)))[:MOST_SUBJECTS]
 
     def _saved_state(self) -> dict[str, Any]:
         path = self.output / STATE_FILE
@@ -140,14 +160,33 @@ class TrainingRun:
     def _check_same_run(self, saved: dict[str, Any]) -> None:
         changes = [
             "other pictures or captions" if key == "data" else f"{key}={saved.get(key)}"
-            for key, value in self.settings.items()
-            if key not in EXTENSIBLE and saved.get(key) != value
+            for key in self.settings | saved
+            if key not in EXTENSIBLE and saved.get(key) != self.settings.get(key)
         ]
         if changes:
             raise VargenError(
                 f"{self.output} holds a run with {', '.join(changes)}. Repeat its settings to "
                 "resume it, or choose another --output."
             )
+
+
+def _inherit(recipe: Recipe, parent: MiniModel) -> Recipe:
+    config = parent.config
+    return dataclasses.replace(
+        recipe,
+        size=config.grid * PATCH,
+        codes=config.core.vocab_size,
+        width=config.core.width,
+        layers=config.core.layers,
+        map_channels=config.map_channels,
+        decoder_width=config.tokenizer["width"],
+        decoder_blocks=config.tokenizer["blocks"],
+        decoder_steps=0,
+    )
+
+
+def _digest(parent: MiniModel) -> str:
+    return hashlib.sha256(parent.tables["codes"].numpy().tobytes()).hexdigest()[:16]
 
 
 def _load_pictures(folder: Path, recipe: Recipe) -> tuple[Tensor, list[str]]:

@@ -70,7 +70,8 @@ def generator_stage(network: Generator, corpus: Corpus, compiled: bool) -> Stage
 
     def loss(step: int) -> Tensor:
         batch = corpus.batch(step, recipe.corruption)
-        tensors = (batch.words, batch.inputs, batch.targets, batch.weights)
+        tensors = [batch.words, batch.inputs, batch.targets, batch.weights]
+        tensors += [corpus.groups(step)] if recipe.objective == "lpd" else []
         return forward(*(tensor.to(device) for tensor in tensors))
 
     optimisers: list[torch.optim.Optimizer] = [Muon(matrices, recipe.muon_rate)]
