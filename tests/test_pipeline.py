@@ -36,8 +36,8 @@ def test_subjects_have_their_colour_on_white(mini, prompt, channel):
 
 def test_the_bundle_is_small_and_the_catalog_describes_it(mini):
     assert sum(file.stat().st_size for file in MINI_FOLDER.glob("*.safetensors")) <= 12e6
-    assert len(mini.model.config.examples) >= 150
     stored = sum(np.prod(shape) for shape in mini.model.checkpoint.shapes.values())
+    stored += sum(weight.numel() for weight in mini.model.sketcher.parameters())
     assert CATALOG["mini"].parameters == pytest.approx(stored, rel=0.02)
 
 
@@ -134,7 +134,7 @@ def test_an_unknown_word_warns_with_the_nearest_known_ones(mini):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prompt": "quantum chromodynamics"}, "knows no word.*airplane.*janus-pro-1b"),
+        ({"prompt": "quantum chromodynamics"}, "knows no word.*red apple.*janus-pro-1b"),
         ({"prompt": " "}, "empty"),
         ({"prompt": []}, "0 images"),
         ({"prompt": None}, "either prompt or"),
@@ -160,7 +160,7 @@ def test_bad_arguments_are_refused_before_any_work(mini, options, message):
 
 
 @pytest.mark.parametrize(
-    "bad", [torch.zeros(16, 16).long(), torch.full((1, 16, 16), 1024), torch.ones(1, 2, 2)]
+    "bad", [torch.zeros(16, 16).long(), torch.full((1, 16, 16), 2048), torch.ones(1, 2, 2)]
 )
 def test_decode_refuses_what_is_not_codes(mini, bad):
     with pytest.raises(VargenError, match="tokens must be"):

@@ -53,6 +53,21 @@ def test_the_exported_model_is_the_one_that_was_trained(data, tmp_path):
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0)
 
 
+def test_an_lpd_model_starts_from_another_and_keeps_its_words_and_tokenizer(vargen, data):
+    vargen("train", data, "-o", "first", "--steps", 60, *FLAGS)
+    flags = ("--objective", "lpd", "--batch-size", 4, "--steps", 60, "-o", "second")
+    vargen("train", data, "--from", "first", *flags)
+    for name in ("words.safetensors", "tokenizer.safetensors"):
+        assert Path("first", name).read_bytes() == Path("second", name).read_bytes()
+    drawn = vargen("generate", "blue square", "--model", "second", "--seed", 0)
+    assert "with locality" in drawn.err
+    red, _, blue = Image.open(drawn.lines[0]).getpixel((8, 8))
+    assert blue - red > 150
+    assert "Repeat its settings" in vargen("train", data, *flags, *FLAGS, status=2).err
+    assert "settles --size" in vargen("train", data, "--from", "mini", *flags, *FLAGS, status=2).err
+    assert "not made by" in vargen("train", data, "--from", "janus-pro-1b", *flags, status=2).err
+
+
 def test_an_interrupted_run_ends_with_the_same_weights(data, tmp_path, monkeypatch):
     def start(name):
         return training.TrainingRun(data, tmp_path / name, Recipe(steps=8, **SMALL), CPU)

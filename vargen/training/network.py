@@ -117,6 +117,12 @@ class QueryGenerator(Generator):
         cells = grid_rotations(recipe.grid, recipe.grid, HEAD_SIZE)
         self.rotation = torch.cat((cells[:1], cells, cells))[None]
 
+    @torch.no_grad()
+    def start_from(self, model: MiniModel) -> None:
+        super().start_from(model)
+        if model.kind == "queries":
+            self.query.copy_(model.tables["codes"][-1:])
+
     def _hidden(self, cells: Tensor, tokens: Tensor, groups: Tensor | None) -> Tensor:
         assert groups is not None
         known = F.pad(groups, (1, 0), value=-1)
