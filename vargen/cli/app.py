@@ -14,6 +14,7 @@ from vargen.cli.audit import audit
 from vargen.cli.bench import bench
 from vargen.cli.compare import compare
 from vargen.cli.console import say
+from vargen.cli.demo import demo
 from vargen.cli.generate import generate, info
 from vargen.cli.methods import methods
 from vargen.cli.models import models
@@ -23,7 +24,7 @@ from vargen.cli.train import train
 from vargen.errors import VargenError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, compare, bench, audit, score, models, speed, methods, info, train):
+for command in (generate, compare, demo, bench, audit, score, models, speed, methods, info, train):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""The web demo. Drawing, racing and the checks work without Gradio."""

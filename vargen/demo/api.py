@@ -1,0 +1,101 @@
+"""`/generate` and `/race` for programs. An argument that is left out takes the model's default."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from vargen.demo import cells, racing
+from vargen.demo.desk import Desk, messages
+from vargen.demo.drawing import Frame
+from vargen.demo.encoding import png_base64
+from vargen.demo.orders import Order, choose_model, take_order
+from vargen.demo.worker import Update
+
+
+def add_api(desk: Desk) -> None:
+    """Add the routes to the `gr.Blocks` that is being built."""
+
+    def generate(
+        prompt: str,
+        model: str | None = None,
+        method: str | None = None,
+        seed: int | None = None,
+        images: int | None = None,
+        negative_prompt: str | None = None,
+        guidance_scale: float | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> Iterator[dict]:
+        """Draw pictures. Replies stream, and the last has the state `done`."""
+        sampling = _sampling(guidance_scale, temperature, top_k, top_p)
+        with messages():
+            order = take_order(
+                desk.pipelines, prompt, model, [method], seed, images, negative_prompt, **sampling
+            )
+            for update in desk.generate(order):
+                yield _reply(update) | {"images": [_frame(frame) for frame in update.work or ()]}
+
+    def race(
+        prompt: str,
+        model: str | None = None,
+        left: str | None = None,
+        right: str | None = None,
+        seed: int | None = None,
+        negative_prompt: str | None = None,
+        guidance_scale: float | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> Iterator[dict]:
+        """Time two methods on one prompt and seed."""
+        sampling = _sampling(guidance_scale, temperature, top_k, top_p)
+        with messages():
+            usual = racing.default_rivals(desk.pipelines[choose_model(desk.pipelines, model)].model)
+            methods = [left or usual[0], right or usual[1]]
+            order = take_order(
+                desk.pipelines, prompt, model, methods, seed, 1, negative_prompt, **sampling
+            )
+            for update in desk.race(order):
+                reply = _reply(update)
+                if update.state == "done":
+                    reply["identical"] = racing.identical(update.work)
+                    reply["lanes"] = [_lane(order, lane) for lane in update.work]
+                yield reply
+
+    for route in (generate, race):
+        gr.api(route, api_name=route.__name__, concurrency_limit=None)
+
+
+def _sampling(*values: float | None) -> dict[str, Any]:
+    return dict(zip(("guidance_scale", "temperature", "top_k", "top_p"), values, strict=True))
+
+
+def _reply(update: Update) -> dict[str, Any]:
+    return {"state": update.state, "ahead": update.ahead, "warnings": list(update.notes)}
+
+
+def _frame(frame: Frame) -> dict[str, Any]:
+    return {
+        "seed": frame.seed,
+        "settled": frame.share,
+        "steps": frame.steps,
+        "seconds": frame.seconds,
+        "png": frame.picture and png_base64(frame.picture, frame.settings),
+    }
+
+
+def _lane(order: Order, lane: racing.Lane) -> dict[str, Any]:
+    result = lane.result
+    return {
+        "method": str(lane.method),
+        "seed": order.seed,
+        "steps": result.stats.steps,
+        "seconds": result.stats.seconds,
+        "times": lane.times,
+        "png": png_base64(result.image, result.settings),
+        "map": png_base64(cells.order_map(order.pipe, result.settled, result.stats.steps)),
+    }

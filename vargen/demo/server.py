@@ -1,0 +1,87 @@
+"""Starts the demo, with those of Gradio's routes shut that it does not use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from starlette.middleware import Middleware
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from vargen.demo.desk import Desk
+from vargen.demo.page import build_page, theme
+from vargen.errors import VargenError
+
+HERE = Path(__file__).parent
+MOST_BODY_BYTES = 100_000
+# The rest serve, fetch, upload or write files.
+OPEN_ROUTES = {
+    *("app_id", "call", "cancel", "heartbeat", "info", "openapi.json"),
+    *("queue", "reset", "run", "startup-events"),
+}
+
+
+class Gate:
+    """Refuses the routes that touch files, and bodies that no order could fill."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = _refusal(scope) if scope["type"] == "http" else None
+        await (refusal or self.app)(scope, receive, send)
+
+
+def _refusal(scope: Scope) -> PlainTextResponse | None:
+    _, is_api, route = scope["path"].partition("/gradio_api/")
+    if is_api and route.partition("/")[0] not in OPEN_ROUTES:
+        return PlainTextResponse("The demo neither serves nor takes files.", 403)
+    headers = dict(scope["headers"])
+    if b"transfer-encoding" in headers:
+        return PlainTextResponse("Send the request with a Content-Length.", 411)
+    if int(headers.get(b"content-length", 0)) > MOST_BODY_BYTES:
+        return PlainTextResponse(f"A request may have {MOST_BODY_BYTES:,} bytes. Shorten it.", 413)
+    return None
+
+
+@contextmanager
+def serving(
+    desk: Desk, report: str | None = None, host: str = "127.0.0.1", port: int | None = None
+) -> Iterator[str]:
+    """Serve the demo while the block runs, and give its address.
+
+    Args:
+        report: A benchmark's page, from `read_report`.
+        port: By default the first free one from 7860.
+    """
+    page = build_page(desk, report)
+    try:
+        try:
+            # All that an environment variable could switch on is switched off by name.
+            _, address, _ = page.launch(
+                server_name=f"[{host}]" if ":" in host and "[" not in host else host,
+                server_port=port,
+                share=False,
+                ssr_mode=False,
+                mcp_server=False,
+                pwa=False,
+                run_history=False,
+                enable_monitoring=False,
+                footer_links=[],
+                quiet=True,
+                prevent_thread_lock=True,
+                app_kwargs={"middleware": [Middleware(Gate)]},
+                theme=theme(),
+                css=(HERE / "style.css").read_text(encoding="utf-8"),
+            )
+        except OSError as error:
+            raise VargenError(
+                f"Cannot listen on {host}{f', port {port}' if port else ''}: the port is taken, "
+                "or the address is not this machine's. Choose another --port or --host."
+            ) from error
+        yield address
+    finally:
+        desk.worker.close()
+        page.close(verbose=False)
