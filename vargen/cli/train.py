@@ -77,9 +77,7 @@ def train(
     codes: Annotated[int, typer.Option(help="Size of the codebook.")] = Recipe.codes,
     width: Annotated[int, typer.Option(help="Model width; a multiple of 48.")] = Recipe.width,
     layers: Annotated[int, typer.Option(help="Transformer layers.")] = Recipe.layers,
-    mirror_steps: Annotated[
-        int, typer.Option(help="Add mirror images for this many first steps.")
-    ] = Recipe.mirror_steps,
+    mirror: Annotated[bool, typer.Option(help="Add mirror images.")] = Recipe.mirror,
     seed: Annotated[int, typer.Option(help="Seeds the weights and batches.")] = Recipe.seed,
     device: options.Device = None,
     compiled: Annotated[

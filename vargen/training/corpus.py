@@ -26,7 +26,7 @@ def views(image: Image.Image, recipe: Recipe) -> list[Tensor]:
     """A picture's centre square, and perhaps its mirror image; each uint8 [3, size, size]."""
     square = ImageOps.fit(image, (recipe.size, recipe.size), Image.Resampling.LANCZOS)
     view = torch.from_numpy(np.array(square)).permute(2, 0, 1)
-    return [view, view.flip(-1)] if recipe.mirror_steps else [view]
+    return [view, view.flip(-1)] if recipe.mirror else [view]
 
 
 def signed(pixels: Tensor) -> Tensor:
@@ -106,13 +106,11 @@ class Corpus:
         # A patch that no code fits well is shared by several; a flat one keeps its own.
         self.weights = (-distances / (recipe.softness * (distances[..., :1] + 0.02))).softmax(-1)
 
-    def batch(self, step: int, corruption: float, mirror: bool = True) -> Batch:
+    def batch(self, step: int, corruption: float) -> Batch:
         """The batch of one step, with up to `corruption` of each picture's inputs replaced."""
         recipe, count = self.recipe, len(self.pixels)
         size, cells = recipe.batch_size, self.targets.shape[1]
         pictures = self._pictures(step * size, size)
-        if recipe.mirror_steps and not mirror:
-            pictures -= pictures % 2  # each picture's mirror image follows it
         generator = torch.Generator().manual_seed(self._seed(0, step))
 
         def uniform(*shape: int) -> Tensor:

@@ -16,7 +16,6 @@ LIMITS = {
     "layers": (1, 64),
     "steps": (1, 10**8),
     "decoder_steps": (0, 10**8),
-    "mirror_steps": (0, 10**8),
     "batch_size": (1, 4096),
     "seed": (0, 2**31 - 1),
 }
@@ -32,8 +31,8 @@ class Recipe:
         codes: Size of the codebook.
         steps: Optimiser steps for the transformer.
         decoder_steps: Optimiser steps for the tokenizer's decoder.
-        mirror_steps: For how many of its first steps the transformer sees mirror images too. A
-            short run that keeps them draws some subjects facing both ways at once.
+        mirror: Whether to train on mirror images too. A short run that does draws some subjects
+            facing both ways at once.
         map_channels: Numbers for each cell in a term's map; see `Sketcher`.
         corruption: Largest share of a picture's inputs replaced by another picture's. Without
             this, one wrong token while drawing wrecks all that follows.
@@ -45,10 +44,10 @@ class Recipe:
     codes: int = 2048
     width: int = 192
     layers: int = 4
-    steps: int = 2800
+    steps: int = 2400
     decoder_steps: int = 3000
     batch_size: int = 16
-    mirror_steps: int = 0
+    mirror: bool = False
     seed: int = 0
     map_channels: int = 24
     decoder_width: int = 96

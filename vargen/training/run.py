@@ -192,7 +192,7 @@ def _digest(parent: MiniModel) -> str:
 def _load_pictures(folder: Path, recipe: Recipe) -> tuple[Tensor, list[str]]:
     """Every view of every picture, uint8 [views, 3, size, size], and the caption of each."""
     pairs = captioned_images(folder)
-    most = MOST_PIXELS // (recipe.size**2 * (2 if recipe.mirror_steps else 1))
+    most = MOST_PIXELS // (recipe.size**2 * (1 + recipe.mirror))
     if len(pairs) > most:
         raise VargenError(
             f"{folder} has {len(pairs)} pictures, and the limit at this size is {most}. "

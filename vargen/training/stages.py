@@ -69,7 +69,7 @@ def generator_stage(network: Generator, corpus: Corpus, compiled: bool) -> Stage
     forward = torch.compile(network) if compiled else network
 
     def loss(step: int) -> Tensor:
-        batch = corpus.batch(step, recipe.corruption, step < recipe.mirror_steps)
+        batch = corpus.batch(step, recipe.corruption)
         tensors = [batch.words, batch.inputs, batch.targets, batch.weights]
         tensors += [corpus.groups(step)] if recipe.objective == "lpd" else []
         return forward(*(tensor.to(device) for tensor in tensors))
