@@ -1,4 +1,4 @@
-/* Runs a small random core on every instruction set and prints a digest of each one's results.
+/* Runs two small random cores on every instruction set and prints a digest of each one's results.
  * It needs no Python, so it can be cross-compiled and run under an emulator. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,17 +26,27 @@ static Matrix matrix(int64_t inputs, int64_t outputs) {
     return (Matrix){values, scales, floats(inputs, 1), NULL, inputs, outputs};
 }
 
+static Norm layer_norm_of(int64_t n) { return (Norm){floats(n, 1), floats(n, 1)}; }
+
 int main(void) {
-    Layer layer = {floats(WIDTH, 1),        floats(WIDTH, 1),       matrix(WIDTH, 4 * HEAD),
-                   matrix(2 * HEAD, WIDTH), matrix(WIDTH, 2 * FFN), matrix(FFN, WIDTH)};
-    Network net = {&layer, floats(WIDTH, 1), {0}, matrix(WIDTH, VOCAB),
-                   1,      WIDTH,            2,   1, HEAD, VOCAB, 1e-5};
+    Layer llama = {.attention_norm = {floats(WIDTH, 1)}, .ffn_norm = {floats(WIDTH, 1)},
+                   .qkv = matrix(WIDTH, 4 * HEAD), .out = matrix(2 * HEAD, WIDTH),
+                   .up = matrix(WIDTH, 2 * FFN), .down = matrix(FFN, WIDTH)};
+    Layer modulated = llama;
+    modulated.attention_norm = layer_norm_of(WIDTH), modulated.qk_norm = layer_norm_of(3 * HEAD);
+    modulated.up = matrix(WIDTH, FFN), modulated.modulation = matrix(WIDTH, 6 * WIDTH);
+    Network net = {.layers = &llama, .norm = {floats(WIDTH, 1)}, .head = matrix(WIDTH, VOCAB),
+                   .layer_count = 1, .width = WIDTH, .heads = 2, .kv_heads = 1, .head_size = HEAD,
+                   .outputs = VOCAB, .norm_eps = 1e-5, .qk_eps = 1e-5};
+    Network other = net;
+    other.layers = &modulated, other.activation = GELU;
+    other.head_modulation = matrix(WIDTH, 2 * WIDTH);
     static int64_t slots[INPUTS];
     static uint8_t visible[INPUTS][SLOTS], all[INPUTS];
     static uint16_t cache[2 * SLOTS * (HEAD + LANES)];
     static union {
-        float values[INPUTS * VOCAB + NOISE];
-        uint32_t bits[INPUTS * VOCAB + NOISE];
+        float values[2 * INPUTS * VOCAB + NOISE];
+        uint32_t bits[2 * INPUTS * VOCAB + NOISE];
     } out;
     for (int i = 0; i < INPUTS; i++) {
         slots[i] = i, all[i] = 1;
@@ -44,13 +54,17 @@ int main(void) {
     }
     Pass pass = {floats(INPUTS * WIDTH, 1), floats(INPUTS * HEAD, 1), slots, visible[0], all, all,
                  cache, out.values, 1, INPUTS, SLOTS};
+    Pass conditioned = pass;
+    conditioned.logits += INPUTS * VOCAB;
+    conditioned.conditions = floats(WIDTH, 1), conditioned.conditions_per_row = 1;
     for (int rank = 0; vargen_routines(rank); rank++) {
         Machine machine = {vargen_routines(rank), NULL, 2};
         if (vargen_forward(&machine, &net, &pass)) return 1;
-        vargen_noise(&machine, &(uint64_t){7}, 1, NOISE, 1, out.values + INPUTS * VOCAB);
+        if (vargen_forward(&machine, &other, &conditioned)) return 1;
+        vargen_noise(&machine, &(uint64_t){7}, 1, NOISE, 1, out.values + 2 * INPUTS * VOCAB);
         uint64_t digest = 0;
         double sum = 0;
-        for (int i = 0; i < INPUTS * VOCAB + NOISE; i++)
+        for (int i = 0; i < 2 * INPUTS * VOCAB + NOISE; i++)
             digest = digest * 1000003 + out.bits[i], sum += out.values[i];
         printf("%s %016llx %f\n", machine.routines->name, (unsigned long long)digest, sum);
     }

@@ -24,9 +24,10 @@ class Generated:
     Attributes:
         index: Its place in the call.
         image: A PIL image, float [H, W, 3] (`np`), float [3, H, W] (`pt`), or None (`tokens`).
-        tokens: int64 [rows, columns].
-        settled: The step at which each cell was settled, int64 [rows, columns].
+        tokens: int64 [rows, columns]; [tokens] for a multi-scale model.
+        settled: The step at which each token was settled; shaped like them.
         settings: All that it takes to draw it again.
+        settled_map: `settled` as a picture for any model, int64 [rows, columns].
     """
 
     index: int
@@ -35,6 +36,7 @@ class Generated:
     settled: Tensor
     stats: Stats
     settings: Settings
+    settled_map: Tensor
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from vargen.devices import choose_device, free_memory
 from vargen.engine.graphs import Execution
 from vargen.engine.network import Network, check_fits, choose_precision
 from vargen.engine.step import Setup
-from vargen.errors import VargenError, VargenWarning
+from vargen.errors import VargenWarning
 from vargen.models.base import Conditioning, Model, Prompt
 from vargen.models.layout import Layout
 from vargen.models.loading import load_model, published_core
@@ -129,6 +129,9 @@ class VargenPipeline:
         top_k: int | None = None,
         top_p: float | None = None,
         guidance_interval: int | None = None,
+        guidance_power: float | None = None,
+        second_guidance_scale: float | None = None,
+        second_temperature: float | None = None,
         height: int | None = None,
         width: int | None = None,
         prompt_embeds: Tensor | None = None,
@@ -146,8 +149,7 @@ class VargenPipeline:
             method: `NAME` or `NAME:key=value,key=value`; `vargen methods` lists them. The default
                 is `exact` wherever it suits the model.
             seed: Image i uses `seed + i`, or the i-th of a list. By default one is drawn.
-            guidance_scale, temperature, top_k, top_p, guidance_interval: See `Sampling`. The
-                defaults are the model's.
+            guidance_scale to second_temperature: See `Sampling`. The defaults are the model's.
             prompt_embeds: A text encoder's output, [prompts, tokens, features], in place of text.
             generator: Supplies the seed, as in diffusers.
             batch_size: Images in flight. Only 16-bit rounding lets it change the pictures.
@@ -158,13 +160,17 @@ class VargenPipeline:
         """
         check_output_type(output_type)
         chosen = parse_method(default_method(self.model) if method is None else method)
-        chosen.check(self.model)
-        sampling = self.model.defaults.updated(
+        chosen = chosen.fitted(self.model)
+        sampling = request.choose_sampling(
+            self.model,
             guidance_scale=guidance_scale,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             guidance_interval=guidance_interval,
+            guidance_power=guidance_power,
+            second_guidance_scale=second_guidance_scale,
+            second_temperature=second_temperature,
         )
         if negative_prompt and not sampling.guided:
             message = "negative_prompt does nothing unless guidance_scale is above 1."
@@ -223,7 +229,8 @@ class VargenPipeline:
                 vargen_version=__version__,
             )
             image = None if output_type == "tokens" else self._pixels(done.tokens, output_type)
-            return Generated(done.index, image, done.tokens, done.settled, done.stats, settings)
+            drawn = (done.index, image, done.tokens, done.settled, done.stats)
+            return Generated(*drawn, settings, layout.to_map(done.settled))
 
         watcher = on_step if on_progress or callback_on_step_end else None
         return Batcher(chosen, setup, map(job, range(count)), self._idle).run(finish, watcher)
@@ -239,23 +246,13 @@ class VargenPipeline:
             self(prompt, on_progress=stop, **options)
 
     def decode(self, tokens: Tensor, output_type: str = "pil") -> Any:
-        """Pixels for int64 `tokens` [images, rows, columns].
+        """Pixels for int64 `tokens` [images, rows, columns], or [images, tokens] for scales.
 
         Returns:
             PIL images, or floats in [0, 1]: [images, H, W, 3] (`np`) or [images, 3, H, W] (`pt`).
         """
         check_output_type(output_type, ("pil", "np", "pt"))
-        tokens, vocab = torch.as_tensor(tokens), self.model.core.vocab_size
-        if tokens.ndim != 3 or tokens.is_floating_point() or not tokens.numel():
-            raise VargenError(
-                "tokens must be whole numbers shaped [images, rows, columns], "
-                f"not {tokens.dtype} {list(tokens.shape)}."
-            )
-        tokens = tokens.long()
-        if tokens.min() < 0 or tokens.max() >= vocab:
-            raise VargenError(
-                f"tokens must be from 0 to {vocab - 1}, the codes of {self.model.name}."
-            )
+        tokens = request.check_tokens(self.model, tokens)
         return stack_images([self._pixels(grid, output_type) for grid in tokens])
 
     def _place(self, device: torch.device, precision: str) -> None:
@@ -270,20 +267,14 @@ class VargenPipeline:
         return convert_pixels(pixels, output_type, self.model.truncates_pixels)
 
     def _drafter(self, source: str, layout: Layout) -> Network:
-        small = self.network.derived(
-            "drafter", source, lambda: Network(load_model(source), self.device, self.precision)
-        )
-        model, other = self.model, small.model
-        size = (layout.rows * other.scale, layout.columns * other.scale)
-        ours, theirs = (one.tokenizer.code_vectors().cpu() for one in (model, other))
-        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, atol=1e-2):
-            raise VargenError(
-                f"{other.name} cannot draft for {model.name}: their tokenizers differ. "
-                "Choose a smaller model of the same family, or omit draft."
-            )
-        if other.layout(*size) != layout:
-            raise VargenError(f"{other.name} lays out its tokens unlike {model.name}. Omit draft.")
-        return small
+        def load() -> Network:
+            model = load_model(source, tokenizer=self.source.get("tokenizer"))
+            return Network(model, self.device, self.precision)
+
+        other = self.network.derived("drafter", source, load)
+        other.execution = self.network.execution
+        request.check_drafter(self.model, other.model, layout)
+        return other
 
 
 def _condition_all(

@@ -48,6 +48,9 @@ class Settings:
     heads: int | None = None
     tokenizer: str | None = None
     text_encoder: str | None = None
+    guidance_power: float | None = None
+    second_guidance_scale: float | None = None
+    second_temperature: float | None = None
 
     def record(self) -> dict[str, Any]:
         """As stored: JSON-ready, with the format's version and without what is unset."""
@@ -107,7 +110,7 @@ def read_settings(path: Path | str) -> Settings:
     kinds = typing.get_type_hints(Settings)
     values: dict[str, Any] = dict.fromkeys(kinds) | record
     for key, kind in kinds.items():
-        if not isinstance(values[key], int | float if kind is float else kind):
+        if not isinstance(values[key], kind | int if isinstance(0.0, kind) else kind):
             raise VargenError(
                 f"The setting {key} in {path} is missing or damaged. Use the original."
             )

@@ -14,8 +14,9 @@ from vargen.engine.network import Network, device_memory
 from vargen.engine.noise import MOST_SEED
 from vargen.errors import VargenError, quoted
 from vargen.limits import MOST_BATCH, MOST_IMAGES, MOST_PROMPT_CHARACTERS
-from vargen.models.base import Prompt
-from vargen.sampling import check_number
+from vargen.models.base import Model, Prompt
+from vargen.models.layout import Layout
+from vargen.sampling import Sampling, check_number
 
 DEFAULT_BATCH = {"cpu": 8, "mps": 8}
 GPU_BATCH = 32
@@ -109,6 +110,48 @@ def _seed_from(generator: Any) -> int:
             f"generator must be a torch.Generator, not {quoted(generator)}. Use seed."
         )
     return int(torch.randint(2**31, (), generator=generator, device=generator.device))
+
+
+def choose_sampling(model: Model, **changes: float | None) -> Sampling:
+    """The model's defaults with the changes that are not None. Refuses one that it ignores."""
+    read = {"guidance_power": model.defaults.guidance_power is not None}
+    read |= dict.fromkeys(("second_guidance_scale", "second_temperature"), model.kind == "split")
+    for key, value in changes.items():
+        if value is not None and not read.get(key, True):
+            raise VargenError(f"{key} has no meaning for {model.name}. Omit it.")
+    return model.defaults.updated(**changes)
+
+
+def check_drafter(model: Model, other: Model, layout: Layout) -> None:
+    """Refuse a second model that does not draw the same codes in the same places."""
+    fix = "Choose another size of the same family, or omit draft."
+    if other.kind != model.kind:
+        raise VargenError(f"{other.name} is not the same kind of model as {model.name}. {fix}")
+    ours, theirs = (one.tokenizer.code_vectors().cpu() for one in (model, other))
+    if ours.shape != theirs.shape or not torch.allclose(ours, theirs, atol=1e-2):
+        raise VargenError(
+            f"{other.name} cannot draft for {model.name}: their tokenizers differ. {fix}"
+        )
+    if other.layout(layout.rows * other.scale, layout.columns * other.scale) != layout:
+        raise VargenError(f"{other.name} lays out its tokens unlike {model.name}. {fix}")
+
+
+def check_tokens(model: Model, tokens: Any) -> Tensor:
+    """Tokens that a model's tokenizer can decode, as int64."""
+    tokens, scales = torch.as_tensor(tokens), model.kind == "scales"
+    shaped = tokens.shape[1:] == model.layout().shape if scales else tokens.ndim == 3
+    if not shaped or tokens.is_floating_point() or not tokens.numel():
+        sides = model.layout().length if scales else "rows, columns"
+        raise VargenError(
+            f"tokens must be whole numbers shaped [images, {sides}], "
+            f"not {tokens.dtype} {list(tokens.shape)}."
+        )
+    tokens = tokens.long()
+    if tokens.min() < -scales or tokens.max() >= model.code_count:  # -1: a scale not yet drawn
+        raise VargenError(
+            f"tokens must be from 0 to {model.code_count - 1}, the codes of {model.name}."
+        )
+    return tokens
 
 
 def prefix_slots(length: int, device: torch.device) -> int:

@@ -9,6 +9,7 @@ from vargen.acceleration.registry import (
     default_method,
     method_names,
     parse_method,
+    ready_methods,
     register_method,
 )
 
@@ -22,6 +23,7 @@ __all__ = [
     "default_method",
     "method_names",
     "parse_method",
+    "ready_methods",
     "register_method",
     "register_rule",
 ]

@@ -46,7 +46,7 @@ class Stats:
 
 @dataclass(frozen=True)
 class Finished:
-    """One image's tokens and the step at which each was settled; both int64 [rows, columns]."""
+    """One image's tokens and the step at which each was settled; both int64 [*layout.shape]."""
 
     index: int
     tokens: Tensor
@@ -76,13 +76,18 @@ class Progress:
 
     @property
     def tokens(self) -> Tensor:
-        """int64 [images, rows, columns]. A cell that is not settled holds a draft, or 0."""
+        """int64 [images, *layout.shape]. What is not settled is a draft or 0, and in scales -1."""
         return self._decoder.layout.to_grid(self._decoder.tokens[list(self._rows)])
 
     @property
     def settled(self) -> Tensor:
-        """The step at which each cell was settled, or 0; int64 [images, rows, columns]."""
+        """The step at which each cell was settled, or 0; shaped like `tokens`."""
         return self._decoder.layout.to_grid(self._decoder.settled[list(self._rows)])
+
+    @property
+    def settled_map(self) -> Tensor:
+        """`settled` as a picture for any model, int64 [images, rows, columns]."""
+        return self._decoder.layout.to_map(self.settled)
 
     @property
     def images_done(self) -> float:
@@ -168,7 +173,7 @@ class Batcher:
         if not flying:
             return bool(self.ready)
         rows = {row: flight.index for row, flight in flying.items()}
-        burst = STEPS_BETWEEN_POLLS.get(decoder.device.type, 1)
+        burst = 1 if decoder.tunes_every_step else STEPS_BETWEEN_POLLS.get(decoder.device.type, 1)
         while not (done := _finished_rows(decoder, rows)):
             # The device has just caught up, so this is the time to read from it.
             share = _settled_share(decoder, rows) if on_step and burst > 1 else None
@@ -223,9 +228,8 @@ def _finished_rows(decoder: Decoder, rows: Iterable[int]) -> list[int]:
 
 
 def _settled_share(decoder: Decoder, rows: Iterable[int]) -> float:
-    return float(
-        (decoder.layout.to_grid(decoder.settled[list(rows)]) > 0).float().mean((1, 2)).sum()
-    )
+    settled = decoder.layout.to_grid(decoder.settled[list(rows)]) > 0
+    return float(settled.flatten(1).float().mean(1).sum())
 
 
 def _collect(decoder: Decoder, row: int, index: int, seconds: float) -> Finished:

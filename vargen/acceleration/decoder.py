@@ -37,7 +37,10 @@ class Decoder(ABC):
         steps: Forward passes that each image has taken, int64 [images].
         processed: Image tokens fed for each, int64 [images].
         running: Which rows hold an unfinished image, bool [images].
+        tunes_every_step: Whether `tune` must come before each step; otherwise now and then will do.
     """
+
+    tunes_every_step = False
 
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
         self.setup, self.layout, self.device = setup, setup.layout, setup.network.device
@@ -45,7 +48,7 @@ class Decoder(ABC):
         self.tokens, self.settled = (self.zeros(self.layout.length + 1) for _ in range(2))
         self.steps, self.processed = self.zeros(), self.zeros()
         self.running = self.zeros(dtype=torch.bool)
-        self.noise = make_noise(self.steps, setup.network.model.core.vocab_size)
+        self.noise = make_noise(self.steps, sum(setup.network.model.code_parts))
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         """New state, [images, *shape]."""
@@ -57,7 +60,7 @@ class Decoder(ABC):
 
     def begin(self, row: int, job: Job, first: int) -> None:
         """`admit`, for an image that starts at the position `first`."""
-        scores = self.engine.admit(row, job.conditioning, first)
+        scores = self.adjusted(self.engine.admit(row, job.conditioning, first), 0)
         # Assigning a number to a single element would make the host wait for a GPU.
         for state in (self.tokens, self.settled, self.processed):
             state[row].zero_()
@@ -69,6 +72,10 @@ class Decoder(ABC):
 
     def restart(self, row: int, job: Job, first: Scores) -> None:  # noqa: B027
         """Reset a method's own state for a row whose position 0 has just been committed."""
+
+    def adjusted(self, scores: Scores, place: int) -> Scores:
+        """What to sample from after `place` passes, for a method that bends the distribution."""
+        return scores
 
     @abstractmethod
     def step(self) -> None:

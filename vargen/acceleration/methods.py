@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from vargen.acceleration.acceptance import Acceptance, RejectionSampling, SeedChoice
+from vargen.acceleration.choices import ChoiceDrafts
 from vargen.acceleration.decoder import Decoder, PlainDecoder
 from vargen.acceleration.drafter import ModelDrafts
 from vargen.acceleration.grouped import Grouped
@@ -18,10 +19,12 @@ from vargen.acceleration.lpd import QueryDecoder, plain_queries
 from vargen.acceleration.lpd_orders import ORDERS
 from vargen.acceleration.paced import PacedDecoder
 from vargen.acceleration.registry import Guarantee, MethodType, Option, register_method
+from vargen.acceleration.scales import CollaborativeDecoder, ScaleDecoder
 from vargen.acceleration.speculative import JacobiTree, SpeculativeDecoder, TreeDrafts
 from vargen.acceleration.staggered import StaggeredDecoder
 from vargen.acceleration.trees import Path, forked, lantern_tree
 from vargen.engine.step import Setup
+from vargen.errors import VargenError
 
 MOST_WINDOW = 256
 WINDOW = Option(16, "inputs per step: the last committed token and the drafts", (1, MOST_WINDOW))
@@ -79,19 +82,37 @@ def register_rule(
 
 def _exact(setup: Setup, window: int | None, init: str, branches: int, depth: int) -> Decoder:
     shape = partial(forked, branches=branches, depth=depth)
+    drafts: Callable[[SpeculativeDecoder], TreeDrafts]
     drafts = partial(JacobiTree, coupling="gumbel", init=init)
+    if setup.network.model.kind == "split":
+        _refuse_on_split(setup, branches=branches > 1)
+        drafts = partial(ChoiceDrafts, init=init)
     if window is None:
         return PacedDecoder(setup, shape, drafts)
     return SpeculativeDecoder(setup, shape(window), drafts, SeedChoice(setup))
 
 
 def _zipar(setup: Setup, window: int, adaptive: bool, first_row_alone: bool) -> Decoder:
+    if setup.network.model.kind == "split":
+        _refuse_on_split(setup, adaptive=adaptive)
     return StaggeredDecoder(setup, window, adaptive=adaptive, first_row_alone=first_row_alone)
+
+
+def _refuse_on_split(setup: Setup, **asked: bool) -> None:
+    for key in filter(asked.get, asked):
+        raise VargenError(
+            f"The option {key} needs a distribution over whole codes, and "
+            f"{setup.network.model.name} draws each code in two parts. Omit {key}."
+        )
 
 
 register_method(
     MethodType(
-        "ar", "Plain sampling", "seed-identical", PlainDecoder, others={"queries": plain_queries}
+        "ar",
+        "Plain sampling",
+        "seed-identical",
+        PlainDecoder,
+        others={"queries": plain_queries, "split": PlainDecoder, "scales": ScaleDecoder},
     )
 )
 register_method(
@@ -108,6 +129,7 @@ register_method(
             "branches": BRANCHES,
             "depth": DEPTH,
         },
+        others={"split": _exact},
     )
 )
 register_rule("sjd", RejectionSampling, label="SJD", guarantee="lossless")
@@ -167,6 +189,7 @@ register_method(
             "adaptive": Option(False, "widen the window until a row's first token is stable"),
             "first_row_alone": Option(False, "finish row 0 first, as the reference code does"),
         },
+        others={"split": _zipar},
     )
 )
 register_method(
@@ -197,5 +220,20 @@ register_method(
             "order": Option("locality", "the others are for models with queries", choices=ORDERS),
         },
         others={"queries": QueryDecoder},
+    )
+)
+register_method(
+    MethodType(
+        "code",
+        "CoDe",
+        "lossy",
+        None,
+        {
+            "steps": Option(8, "scales that the larger model draws", (1, 64)),
+            "temperature": Option(1.0, "after the filters, on the first 7 scales", (0.01, 100.0)),
+            "draft": Option(None, "the other model; by default the family's smallest"),
+        },
+        others={"scales": CollaborativeDecoder},
+        needs_draft=True,
     )
 )

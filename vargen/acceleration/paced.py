@@ -29,7 +29,9 @@ def _identity(setup: Setup) -> str:
     filters = (sampling.guided, sampling.top_k > 0, sampling.top_p < 1)
     machine = (platform.node(), network.device.type, processor, network.precision, __version__)
     running = (bool(network.execution.compiler), bool(network.execution.recorder))
-    return repr((network.model.core, setup.layout, filters, running, machine))
+    return repr(
+        (network.model.core, network.model.code_parts, setup.layout, filters, running, machine)
+    )
 
 
 class PacedDecoder(SpeculativeDecoder):

@@ -72,6 +72,7 @@ class MethodType:
         build: Makes the decoder for a raster model from a `Setup` and every option by keyword, or
             is None if the method does not suit those.
         others: The same for each other kind of model that it suits.
+        needs_draft: Whether it cannot run without a second model.
     """
 
     name: str
@@ -80,6 +81,7 @@ class MethodType:
     build: Callable[..., Decoder] | None
     options: Mapping[str, Option] = field(default_factory=dict)
     others: Mapping[Kind, Callable[..., Decoder]] = field(default_factory=dict)
+    needs_draft: bool = False
 
     def builder(self, model: Model) -> Callable[..., Decoder] | None:
         """What makes its decoder for a model, or None if it does not suit that."""
@@ -103,6 +105,12 @@ def register_method(kind: MethodType) -> None:
 def method_names(model: Model | None = None) -> list[str]:
     """Every registered name, or those that suit a model."""
     return [name for name, kind in METHODS.items() if model is None or kind.builder(model)]
+
+
+def ready_methods(model: Model) -> list[str]:
+    """The names that run on a model with no option given."""
+    alone = model.companion is None
+    return [name for name in method_names(model) if not (alone and METHODS[name].needs_draft)]
 
 
 def default_method(model: Model) -> str:
@@ -151,7 +159,7 @@ class Method:
 
     @property
     def draft(self) -> str | None:
-        """The model that proposes tokens, if there is one."""
+        """The second model, if there is one."""
         return self.given.get("draft")
 
     def explicit(self) -> Method:
@@ -175,6 +183,18 @@ class Method:
                 f"Choose from: {', '.join(method_names(model))}."
             )
         return build
+
+    def fitted(self, model: Model) -> Method:
+        """`check`, then fill in the model's companion if a second model is needed."""
+        self.check(model)
+        if not self.kind.needs_draft or self.draft:
+            return self
+        if model.companion is None:
+            raise VargenError(
+                f"{self.name} needs two models, and {model.name} has no smaller one by default. "
+                f"Name the other, as in {self.name}:draft=MODEL."
+            )
+        return Method(self.kind, {**self.given, "draft": model.companion})
 
     def decoder(self, setup: Setup) -> Decoder:
         """A decoder for one batch."""

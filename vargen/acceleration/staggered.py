@@ -133,8 +133,9 @@ class StaggeredDecoder(Decoder):
             visible=visible & (slots <= positions[..., None]),
             wanted=torch.nn.functional.pad(live.flatten(1), (0, 1)),
         )
-        scores = self.run(feed)
-        return Scores(scores.guided[:, :-1], scores.logits[:, :-1])
+        self.tally(feed)
+        raw = self.engine.forward(feed)[:, :, :-1]
+        return self.engine.score(raw, positions[:, :-1] + 1, live.flatten(1))
 
     def _mark_written(self, positions: Tensor, mask: Tensor) -> None:
         self.written.scatter_(1, torch.where(mask, positions, self.layout.length), True)

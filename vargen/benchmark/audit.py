@@ -110,7 +110,7 @@ def tally(
     width: int | None = None,
     **sampling: float | None,
 ) -> Tally:
-    """Score one image, int64 [rows, columns], with the options that it was drawn with.
+    """Score one image, int64 [*layout.shape], with the options that it was drawn with.
 
     Args:
         drawn_at: The precision that generated it, if that is not the pipeline's.
@@ -120,16 +120,18 @@ def tally(
     conditioning = model.condition(prompt, negative_prompt, layout)
     settings = model.defaults.updated(**sampling)
     engine = teacher_engine(Setup(pipe.network, layout, settings, 1, conditioning.length))
-    noise = Noise(engine.slots.new_zeros(1), model.core.vocab_size)
+    noise = Noise(engine.slots.new_zeros(1), 1)
     noise.seed(0, seed)
     sequence = layout.to_sequence(tokens).to(pipe.device)
     exact = pipe.precision == "int8" and drawn_at in (None, "int8")
     parts = []
     for raw, positions in teacher_forced(engine, conditioning, sequence):
         free = ~layout.is_forced(positions)
-        log_p = engine.score(raw, positions).logits[free].cpu().double().log_softmax(-1)
-        luck = noise.uniform(Purpose.AUDIT, positions)[free]
-        parts.append(tally_tokens(log_p, sequence[positions[free]], luck, exact))
+        draws = engine.score(raw, positions).parts(sequence[positions])
+        for part, (logits, outcomes) in enumerate(draws):
+            log_p = logits[free].cpu().double().log_softmax(-1)
+            luck = noise.uniform(Purpose.AUDIT, positions, part)[free]
+            parts.append(tally_tokens(log_p, outcomes[free], luck, exact))
     return total(parts)
 
 

@@ -55,6 +55,6 @@ def comparison_sheet(title: str, results: Sequence[tuple[Method, Generated]]) ->
         enlarging = result.image.width < TILE
         resample = Image.Resampling.NEAREST if enlarging else Image.Resampling.LANCZOS
         sheet.paste(result.image.resize(size, resample), (x, y))
-        order = step_map(result.settled, stats.steps).resize(size, Image.Resampling.NEAREST)
+        order = step_map(result.settled_map, stats.steps).resize(size, Image.Resampling.NEAREST)
         sheet.paste(order, (x, y + size[1] + GAP // 2))
     return sheet

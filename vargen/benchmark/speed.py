@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,17 @@ from typing import Any
 
 import torch
 
-from vargen.acceleration import Method, parse_method
+from vargen.acceleration import Method, method_names, parse_method
 from vargen.acceleration.decoder import Job
 from vargen.acceleration.speculative import SpeculativeDecoder
 from vargen.acceleration.stepping import step_function
 from vargen.benchmark.clock import median_seconds
 from vargen.benchmark.memory import MemoryMeter
 from vargen.benchmark.speed_decoder import time_decoder
-from vargen.benchmark.speed_floor import measure_floor
+from vargen.benchmark.speed_floor import Floor, measure_floor
 from vargen.benchmark.speed_peer import time_peer
 from vargen.engine.step import Setup
+from vargen.models.layout import ScaleLayout
 from vargen.pipeline import VargenPipeline
 from vargen.request import choose_batch
 
@@ -31,7 +33,7 @@ class SpeedPlan:
 
     Attributes:
         windows: Tokens a step, each timed at batch 1. 1 is `ar`; the others are `exact`, on
-            raster models.
+            the models that it suits.
         batches: Images in flight, each timed with `ar`.
         methods: To time over whole images, at every batch size, beside `ar`.
         rounds: How often each method draws a batch. The methods take turns.
@@ -47,7 +49,10 @@ class SpeedPlan:
 
 
 class SpeedRun:
-    """Steps are timed at mid-image, sampling included, with the model's default settings."""
+    """Steps are timed at mid-image, sampling included, with the model's default settings.
+
+    On a multi-scale model the step is the last one, which draws the finest scale.
+    """
 
     def __init__(self, pipe: VargenPipeline, plan: SpeedPlan) -> None:
         self.pipe, self.plan, model = pipe, plan, pipe.model
@@ -55,11 +60,14 @@ class SpeedRun:
         self.conditioning = model.condition(model.examples[0], None, self.layout)
         self.middle = self.layout.length // 2
         self.context = self.conditioning.length + self.middle
+        self.inputs = 1
+        if isinstance(self.layout, ScaleLayout):
+            self.middle, self.inputs = len(self.layout.sides) - 1, self.layout.sides[-1] ** 2
+            self.context = self.layout.length
 
     def records(self) -> Iterator[Record]:
         """Measure, yielding each figure as it comes; its `kind` says what it is."""
         pipe, plan, model = self.pipe, self.plan, self.pipe.model
-        grid = (self.layout.rows, self.layout.columns)
         with MemoryMeter(pipe.device).watching() as peak:  # first, before the peer fills the heap
             started = time.perf_counter()
             _ = pipe.network.backend
@@ -68,26 +76,39 @@ class SpeedRun:
                 pipe.stream(model.examples[0], method=method, output_type="tokens")
             self.time_step(1, 1, budget=0, then_decode=True)
             yield {"kind": "memory", "peak_bytes": peak()}
-        decoder = time_decoder(model.tokenizer, grid, pipe.device)
+        decoder = time_decoder(model.tokenizer, self.layout.shape, pipe.device)
         yield {"kind": "decoder", **vars(decoder)}
         floor = measure_floor(pipe.network, plan.budget / 2)
         yield {"kind": "floor", "bandwidth": floor.bandwidth, "arithmetic": floor.arithmetic}
-        branches = 2 if model.defaults.guided else 1
-        windows = plan.windows if model.kind == "raster" else ()
+        windows = plan.windows if "exact" in method_names(model) else ()
         shapes = [(1, 1), *((1, w) for w in windows), *((b, 1) for b in plan.batches)]
         for batch, window in dict.fromkeys(shapes):
             yield {
                 "kind": "step",
                 "batch": batch,
-                "window": window,
+                "window": window * self.inputs,
                 "seconds": self.time_step(batch, window, plan.budget),
-                "floor_seconds": floor.seconds(model.core, batch * branches, window, self.context),
+                "floor_seconds": self.least_seconds(floor, batch, window * self.inputs),
             }
         yield from self.time_images()
-        for precision in ("fp32", "fp16" if pipe.precision == "fp16" else "bf16") * plan.peer:
+        # A Llama stands in only for a core that does the same work.
+        peer = plan.peer and model.core.activation == "swiglu" and not model.splitter
+        for precision in ("fp32", "fp16" if pipe.precision == "fp16" else "bf16") * peer:
             sizes = (model.core, model.defaults, self.context)
             seconds = time_peer(*sizes, pipe.device, precision, plan.budget)
             yield {"kind": "peer", "precision": precision, "seconds": seconds}
+
+    def least_seconds(self, floor: Floor, batch: int, inputs: int) -> float:
+        """The floor of a step that feeds each image so many inputs."""
+        model = self.pipe.model
+        rows, once = batch * (2 if model.defaults.guided else 1), 0
+        if model.condition_offsets() is None:
+            shapes = model.core.shapes().items()
+            once = sum(math.prod(shape) for name, shape in shapes if "modulation" in name)
+        seconds = floor.seconds(model.core, rows, inputs, self.context, once)
+        if model.splitter:
+            seconds += 2 * floor.seconds(model.splitter.core, rows * inputs, 1, 1)
+        return seconds
 
     @torch.inference_mode()
     def time_step(self, batch: int, window: int, budget: float, then_decode: bool = False) -> float:
@@ -103,6 +124,7 @@ class SpeedRun:
         for row in range(batch):
             decoder.admit(row, Job(self.conditioning, row))
         committed = decoder.count if isinstance(decoder, SpeculativeDecoder) else decoder.steps
+        committed.fill_(self.middle)
         advance = step_function(decoder)
 
         def step() -> None:

@@ -35,9 +35,9 @@ class DecoderTimes:
 
 @torch.no_grad()
 def time_decoder(
-    tokenizer: ImageTokenizer, grid: tuple[int, int], device: torch.device, repeats: int = 2
+    tokenizer: ImageTokenizer, grid: tuple[int, ...], device: torch.device, repeats: int = 2
 ) -> DecoderTimes:
-    """Decode random codes of `grid` rows and columns; each time is the best of `repeats` runs."""
+    """Decode random codes of the shape `grid`; each time is the best of `repeats` runs."""
     tokenizer = tokenizer.to(device)
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(len(tokenizer.code_vectors()), (1, *grid), generator=generator).to(device)

@@ -28,13 +28,18 @@ class Floor:
     arithmetic: float
     precision: str
 
-    def seconds(self, core: CoreConfig, rows: int, inputs: int, context: int) -> float:
-        """The longer of the arithmetic, and of reading the weights and `context` slots a row."""
+    def seconds(
+        self, core: CoreConfig, rows: int, inputs: int, context: int, once: int = 0
+    ) -> float:
+        """The longer of the arithmetic, and of reading the weights and `context` slots a row.
+
+        `once` of the weights are multiplied once for a whole row, not for each input.
+        """
         value_bytes = 4 if self.precision == "fp32" else 2
         weight_bytes = 1 if self.precision == "int8" else value_bytes
         per_head = 2 * core.layers * core.head_size * context
         read = core.parameters * weight_bytes + rows * core.kv_heads * per_head * value_bytes
-        operations = 2 * rows * inputs * (core.parameters + core.heads * per_head)
+        operations = 2 * rows * (once + inputs * (core.parameters - once + core.heads * per_head))
         return max(read / self.bandwidth, operations / self.arithmetic)
 
 

@@ -61,7 +61,7 @@ class Studio:
             "device": pipe.device.type,
             # Timings with and without it must not share a table. Older folders have no such key.
             "compile": pipe.network.execution.compiler is not None or None,
-            "sampling": dataclasses.asdict(sampling),
+            "sampling": {key: x for key, x in vars(sampling).items() if x is not None},
             "negative_prompt": options.get("negative_prompt"),
             "grid": [self.layout.rows, self.layout.columns],
             "size": self.plan.size,

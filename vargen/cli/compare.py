@@ -32,7 +32,7 @@ def compare(
     """Draw one labelled sheet: the same seed under several methods, with steps and seconds."""
     destination = Destination(output, 1, overwrite)
 
-    from vargen.acceleration import method_names, parse_method
+    from vargen.acceleration import parse_method, ready_methods
     from vargen.benchmark.sheet import comparison_sheet
     from vargen.request import list_seeds
 
@@ -40,7 +40,7 @@ def compare(
     check_number("The number of methods", len(chosen), 0, MOST_METHODS, whole=True)
     seed = list_seeds(seed, None, 1)[0]
     pipe = options.open_pipeline(arguments)
-    chosen = chosen or [parse_method(name) for name in method_names(pipe.model)]
+    chosen = chosen or [parse_method(name) for name in ready_methods(pipe.model)]
     sampling = options.given(arguments, options.SAMPLING)
     for one in chosen:  # refuse any option that does not suit the model before drawing
         pipe.stream(prompt, method=one, seed=seed, **sampling)

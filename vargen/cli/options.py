@@ -69,6 +69,15 @@ SAMPLING: dict[str, Any] = {
     "guidance_interval": Annotated[
         int | None, _sampling(help="LlamaGen's cfg_interval; -1 guides all.")
     ],
+    "guidance_power": Annotated[
+        float | None, _sampling(help="How late RAR's guidance rises; 0 keeps it constant.")
+    ],
+    "second_guidance_scale": Annotated[
+        float | None, _sampling(help="For Open-MAGVIT2's second sub-token.")
+    ],
+    "second_temperature": Annotated[
+        float | None, _sampling(help="For Open-MAGVIT2's second sub-token.")
+    ],
     "negative_prompt": Annotated[str | None, _sampling(help="What guidance steers away from.")],
     "height": Annotated[int | None, _sampling(help="Pixels, for models that draw several sizes.")],
     "width": Annotated[int | None, _sampling(help="Pixels, for models that draw several sizes.")],

@@ -82,6 +82,8 @@ def speed(
         _print_steps(found)
         _print_images(found["image"])
         _print_rest(found)
+    if peer and not found["peer"]:
+        say("transformers has no model of this design, so there is no peer.")
     if random_weights:
         say("Random weights tell what a step costs, never how many drafts a model accepts.")
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vargen.errors import VargenError
-from vargen.models.base import Model
+from vargen.models.base import Stack
 from vargen.models.core import CoreConfig, Transformer
 
 
@@ -27,6 +27,7 @@ class Inputs:
         visible: The slots that each input attends to, bool [rows, inputs, slots].
         active: False for padding, which leaves the cache as it is; bool [rows, inputs].
         wanted: Whose logits are needed, bool [rows, inputs]. The others' are arbitrary but finite.
+        conditions: For a modulated core, float32 [rows, inputs or 1, width].
     """
 
     x: Tensor
@@ -35,6 +36,7 @@ class Inputs:
     visible: Tensor
     active: Tensor
     wanted: Tensor
+    conditions: Tensor | None = None
 
 
 class Backend(ABC):
@@ -50,10 +52,10 @@ class Backend(ABC):
 
     @abstractmethod
     def forward(self, inputs: Inputs, cache: Tensor) -> Tensor:
-        """Write the inputs to the cache and return logits, float32 [rows, inputs, vocab_size]."""
+        """Write the inputs to the cache and return logits, float32 [rows, inputs, outputs]."""
 
 
-def checked_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
+def checked_weights(model: Stack) -> Iterator[tuple[str, Tensor]]:
     """The model's core weights, refusing any that is missing, repeated or misshapen."""
     missing = model.core.shapes()
     for name, weight in model.core_weights():
@@ -72,7 +74,7 @@ def checked_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
 class TorchBackend(Backend):
     """Runs on any torch device, with static shapes."""
 
-    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: Stack, device: torch.device, dtype: torch.dtype) -> None:
         self.config, self.device, self.cache_dtype = model.core, device, dtype
         with torch.device("meta"):
             self.core = Transformer(model.core)
@@ -107,5 +109,6 @@ class TorchBackend(Backend):
             return mixed.reshape(queries.shape)
 
         layers = [partial(attend, layer) for layer in range(config.layers)]
-        hidden = self.core.hidden(inputs.x.to(self.cache_dtype), inputs.rotations, layers)
-        return self.core.logits(hidden)
+        x, conditions = inputs.x.to(self.cache_dtype), inputs.conditions
+        conditions = None if conditions is None else conditions.to(self.cache_dtype)
+        return self.core.logits(self.core.hidden(x, inputs.rotations, layers, conditions))

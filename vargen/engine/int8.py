@@ -13,18 +13,19 @@ from vargen.engine.kernel import binding
 from vargen.engine.kernel.binding import LANES, PANEL, Kernel, check_status
 from vargen.engine.kernel.matrices import PARTS, describe, padded_vector, quantise, round_up
 from vargen.engine.weight_cache import cached_weights
-from vargen.models.base import Model
+from vargen.models.base import Stack
 
 
-def quantise_model(kernel: Kernel, model: Model) -> dict[str, Tensor]:
+def quantise_model(kernel: Kernel, model: Stack) -> dict[str, Tensor]:
     """The core in the kernel's layout: each matrix becomes its `PARTS`."""
     tensors = {}
     for name, weight in checked_weights(model):
+        if ".gate_up." in name and (gap := -model.core.ffn_width % PANEL):
+            padding = (0, 0) * (weight.ndim - 1) + (0, gap)
+            weight = F.pad(weight.unflatten(0, (2, -1)), padding).flatten(0, 1)
         if weight.ndim == 1:
             tensors[name] = padded_vector(weight)
             continue
-        if name.endswith("gate_up.weight") and (gap := -model.core.ffn_width % PANEL):
-            weight = F.pad(weight.unflatten(0, (2, -1)), (0, 0, 0, gap)).flatten(0, 1)
         stem = name.removesuffix(".weight")
         parts = quantise(kernel, weight, head=stem == "head")
         tensors |= {f"{stem}.{part}": x for part, x in zip(PARTS, parts, strict=True)}
@@ -40,33 +41,44 @@ class Int8Backend(Backend):
     device = torch.device("cpu")
     cache_dtype = torch.float16
 
-    def __init__(self, model: Model, kernel: Kernel) -> None:
+    def __init__(self, model: Stack, kernel: Kernel) -> None:
         config = self.config = model.core
         self.kernel = kernel
         tensors = self.tensors = cached_weights(model, partial(quantise_model, kernel))
 
-        def matrix(name: str) -> binding.Matrix:
-            values, scales, gains = (tensors[f"{name}.{part}"] for part in PARTS)
+        def matrix(name: str, shared: str = "") -> binding.Matrix:
+            stem = shared if f"{shared}.values" in tensors else name
+            if f"{stem}.values" not in tensors:
+                return binding.Matrix()
+            values, scales, gains = (tensors[f"{stem}.{part}"] for part in PARTS)
             return describe(values, scales, gains, tensors.get(f"{name}.bias"))
 
+        def norm(name: str) -> binding.Norm:
+            parts = (tensors.get(f"{name}.{part}") for part in ("weight", "bias"))
+            return binding.Norm(*(None if part is None else part.data_ptr() for part in parts))
+
         def layer(name: str) -> binding.Layer:
-            norms = (tensors[f"{name}.{part}_norm.weight"] for part in ("attention", "ffn"))
-            matrices = (matrix(f"{name}.{part}") for part in ("qkv", "out", "gate_up", "down"))
-            return binding.Layer(*(norm.data_ptr() for norm in norms), *matrices)
+            return binding.Layer(
+                *(norm(f"{name}.{part}_norm") for part in ("attention", "ffn", "qk")),
+                *(matrix(f"{name}.{part}") for part in ("qkv", "out", config.up_name, "down")),
+                matrix(f"{name}.modulation", shared="modulation"),
+            )
 
         layers = [layer(f"layers.{index}") for index in range(config.layers)]
         self.network = binding.Network(
             (binding.Layer * config.layers)(*layers),
-            tensors["norm.weight"].data_ptr(),
-            matrix("head_hidden") if config.head_width else binding.Matrix(),
-            matrix("head"),
+            *map(norm, ("input_norm", "norm")),
+            *map(matrix, ("head_modulation", "head_hidden", "head")),
             config.layers,
             config.width,
             config.heads,
             config.kv_heads,
             config.head_size,
-            config.vocab_size,
+            config.outputs,
+            binding.ACTIVATIONS.index(config.activation),
+            config.post_norm,
             config.norm_eps,
+            config.qk_eps,
         )
 
     def new_cache(self, rows: int, slots: int) -> Tensor:
@@ -78,7 +90,7 @@ class Int8Backend(Backend):
     def forward(self, inputs: Inputs, cache: Tensor) -> Tensor:
         config = self.config
         rows, count, slots = len(cache), inputs.x.shape[1], cache.shape[-2]
-        logits = torch.empty(rows, count, config.vocab_size, dtype=torch.float32, device="cpu")
+        logits = torch.empty(rows, count, config.outputs, dtype=torch.float32, device="cpu")
         buffers = (
             _buffer(inputs.x, torch.float32, rows, count, config.width),
             _buffer(inputs.rotations, torch.float32, rows, count, config.head_size // 2, 2),
@@ -90,6 +102,11 @@ class Int8Backend(Backend):
             logits,
         )
         work = binding.Pass(*(buffer.data_ptr() for buffer in buffers), rows, count, slots)
+        if config.modulation:
+            assert inputs.conditions is not None
+            each = 1 if inputs.conditions.shape[1] == 1 else count
+            conditions = _buffer(inputs.conditions, torch.float32, rows, each, config.width)
+            work.conditions, work.conditions_per_row = conditions.data_ptr(), each
         check_status(self.kernel.library.vargen_forward(self.kernel.machine(), self.network, work))
         return logits
 

@@ -17,7 +17,7 @@ from vargen.engine.graphs import Execution
 from vargen.engine.int8 import Int8Backend
 from vargen.engine.kernel.binding import load_kernel
 from vargen.errors import VargenError, VargenWarning, unknown
-from vargen.models.base import Embedder, Model
+from vargen.models.base import Embedder, Model, Stack
 from vargen.models.core import CoreConfig
 from vargen.models.layout import Layout
 
@@ -95,9 +95,18 @@ class Network:
     @cached_property
     def backend(self) -> Backend:
         """The core, loaded."""
+        return self._load(self.model)
+
+    @cached_property
+    def split_backend(self) -> Backend:
+        """The second core of a model that has one, loaded."""
+        assert self.model.splitter is not None
+        return self._load(self.model.splitter)
+
+    def _load(self, stack: Stack) -> Backend:
         if self.precision == "int8" and (kernel := load_kernel()):
-            return Int8Backend(self.model, kernel)
-        return TorchBackend(self.model, self.device, DTYPES[self.precision])
+            return Int8Backend(stack, kernel)
+        return TorchBackend(stack, self.device, DTYPES[self.precision])
 
     def embedder(self, layout: Layout) -> Embedder:
         """The model's embedder, on the device."""

@@ -32,6 +32,24 @@ class Scores:
         """Sample by the Gumbel-max rule: noise [..., vocab] -> codes [...]."""
         return (self.logits + gumbel).argmax(-1)
 
+    def parts(self, codes: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The draws that make up `codes` [...]: each one's logits [..., values] and outcome."""
+        return [(self.logits, codes)]
+
+
+def finite_logits(raw: Tensor, active: Tensor, overflowed: Tensor | None) -> Tensor:
+    """At fp16, flag the images that overflowed, and make them safe to sample until the host looks.
+
+    Args:
+        raw: [images, branches, inputs, vocab].
+        active: bool [images, inputs].
+        overflowed: bool [images], or None at any other precision.
+    """
+    if overflowed is None:
+        return raw
+    overflowed.logical_or_((~raw.isfinite().all(-1) & active[:, None]).flatten(1).any(1))
+    return raw.nan_to_num(0.0, 0.0, 0.0)
+
 
 def guide(
     raw: Tensor, positions: Tensor, sampling: Sampling, weights: Tensor | None = None

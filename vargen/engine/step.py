@@ -10,12 +10,14 @@ from torch import Tensor
 from vargen.devices import upload
 from vargen.engine.backend import Inputs
 from vargen.engine.network import Network
-from vargen.engine.scores import Scores, apply_filters, guide
+from vargen.engine.scores import Scores, apply_filters, finite_logits, guide
+from vargen.engine.split import SplitHead
 from vargen.models.base import Conditioning, Prefix
 from vargen.models.layout import Layout
 from vargen.sampling import Sampling
 
 MASK_ALIGNMENT = 16  # CUDA's fused attention pads a mask of any other length, in every layer
+EVERY_ROW = slice(None)
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Setup:
     Attributes:
         batch_size: Images in flight.
         prefix_length: Slots for the longest prompt.
-        drafter: The same for a smaller model that proposes tokens, if the method has one.
+        drafter: The same for a second model, if the method has one.
     """
 
     network: Network
@@ -41,7 +43,7 @@ class Feed:
     """A block of inputs for each image. A token at position p predicts p + 1, and a query p.
 
     Attributes:
-        tokens: int64 [images, inputs].
+        tokens: int64 [images, inputs]; for a model of scales, all those of the coarser scales.
         positions: int64 [images, inputs].
         active: False for padding, whose other fields are ignored; bool [images, inputs].
         slots: Cache slots, int64 [images, inputs]. The default is each input's position.
@@ -67,6 +69,7 @@ class Engine:
     """
 
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
+        """`spare_slots` is negative if the end of the image is never fed."""
         network, layout = setup.network, setup.layout
         model, device = network.model, network.device
         if device.type == "cuda":
@@ -89,10 +92,17 @@ class Engine:
         if model.prompts_every_position:
             shape = (*rows, layout.length, model.core.width)
             self.vectors = torch.zeros(shape, dtype=torch.float32, device=device)
-        weights = model.guidance_weights(layout, setup.sampling.guidance_scale)
+        self.conditions: Tensor | None = None
+        if model.core.modulation:
+            self.conditions = torch.zeros(*rows, 1, model.core.width, device=device)
+        offsets = model.condition_offsets()
+        self.condition_offsets = None if offsets is None else offsets.float().to(device)
+        sampling = setup.sampling
+        weights = model.guidance_weights(layout, sampling.guidance_scale, sampling.guidance_power)
         self.guidance = None if weights is None else weights.to(device)
+        self.split_head = SplitHead(network, sampling) if model.splitter else None
         self.certain = torch.full(
-            (model.core.vocab_size,), -torch.inf, dtype=torch.float32, device=device
+            (sum(model.code_parts),), -torch.inf, dtype=torch.float32, device=device
         )
         self.certain[0] = 0
         self.overflowed: Tensor | None = None
@@ -105,11 +115,12 @@ class Engine:
         Args:
             cell: Where that token lies. Only a model with queries can start anywhere but at 0.
         """
-        return self.score(self.prefill(row, conditioning, cell), self.slots[None, :1])
+        raw = self.prefill(row, conditioning, cell)
+        return self.score(raw, self.slots[None, :1], rows=slice(row, row + 1))
 
     def step(self, feed: Feed) -> Scores:
         """One forward pass. Returns scores [images, inputs, vocab]."""
-        return self.score(self.forward(feed), feed.positions + 1)
+        return self.score(self.forward(feed), feed.positions + 1, feed.active)
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         """Copy cache entries between each image's slots; both int64 [images, moves]."""
@@ -134,6 +145,8 @@ class Engine:
             self.image_rotation[row, branch].fill_(prefix.image_rotation)
             if self.vectors is not None and prefix.vectors is not None:
                 self.vectors[row, branch] = upload(prefix.vectors, device)
+            if self.conditions is not None and prefix.condition is not None:
+                self.conditions[row, branch] = upload(prefix.condition.float(), device)
         every_slot = torch.arange(self.cache.shape[-2], device=device)
         slots = every_slot[:longest].expand(self.branches, -1)
         if self.setup.network.model.kind == "queries":
@@ -143,20 +156,19 @@ class Engine:
             )
         written = active.new_zeros(self.branches, len(every_slot)).scatter_(1, slots, active)
         visible = written[:, None] & (every_slot <= slots[..., None])
-        inputs = Inputs(
-            x, self.rotations[rotations], slots, visible, active, slots == slots[:, -1:]
-        )
+        conditions = self._conditions(slice(row, row + 1), rotations)
+        wanted = slots == slots[:, -1:]
+        inputs = Inputs(x, self.rotations[rotations], slots, visible, active, wanted, conditions)
         cache = self.cache[row * self.branches : (row + 1) * self.branches]
-        if self.overflowed is None:
-            return self.backend.forward(inputs, cache)[None, :, -1:]
-        cache.zero_()  # no mask hides an infinity that the row's last image left behind
+        overflowed = None if self.overflowed is None else self.overflowed[row : row + 1].zero_()
+        if overflowed is not None:
+            cache.zero_()  # no mask hides an infinity that the row's last image left behind
         raw = self.backend.forward(inputs, cache)[None, :, -1:]
-        self.overflowed[row] = ~raw.isfinite().all()
-        return _finite(raw)
+        return finite_logits(raw, wanted[:1, -1:], overflowed)
 
     def forward(self, feed: Feed) -> Tensor:
         """`step` without guidance and filters: raw logits [images, branches, inputs, vocab]."""
-        images, count = feed.tokens.shape
+        images, count = feed.positions.shape
         positions = feed.positions.clamp(0, self.setup.layout.length - 1)
         slots = positions if feed.slots is None else feed.slots
         visible = self.slots <= slots[..., None] if feed.visible is None else feed.visible
@@ -171,31 +183,42 @@ class Engine:
         x = self.embedder(feed.tokens, positions)[:, None].expand(-1, self.branches, -1, -1)
         if self.vectors is not None:
             x = x + self.vectors.gather(2, positions[:, None, :, None].expand_as(x))
+        rotations = (positions[:, None] + self.image_rotation).flatten(0, 1)
         inputs = Inputs(
             x=x.flatten(0, 1),
-            rotations=self.rotations[(positions[:, None] + self.image_rotation).flatten(0, 1)],
+            rotations=self.rotations[rotations],
             slots=self._rows(slots + self.setup.prefix_length),
             visible=visible.flatten(0, 1),
             active=active,
             wanted=active if feed.wanted is None else self._rows(feed.wanted),
+            conditions=self._conditions(EVERY_ROW, rotations),
         )
         raw = self.backend.forward(inputs, self.cache).view(images, self.branches, count, -1)
-        if self.overflowed is None:
-            return raw
-        broken = ~raw.isfinite().all(-1) & feed.active[:, None]
-        self.overflowed.logical_or_(broken.flatten(1).any(1))
-        return _finite(raw)
+        return finite_logits(raw, feed.active, self.overflowed)
 
-    def score(self, raw: Tensor, predicted: Tensor) -> Scores:
+    def score(
+        self, raw: Tensor, predicted: Tensor, wanted: Tensor | None = None, rows: slice = EVERY_ROW
+    ) -> Scores:
         """Guide and filter raw logits for the positions `predicted`, [images, inputs].
 
-        With queries, pass each cell's place in the drawing order instead.
+        With queries, pass each cell's place in the drawing order instead. A split model's `raw` is
+        the input of its second core, which runs here: for the `wanted` inputs, of these `rows`.
         """
+        if self.split_head is not None:
+            overflowed = None if self.overflowed is None else self.overflowed[rows]
+            return self.split_head.scores(raw, predicted, wanted, overflowed)
         layout, sampling = self.setup.layout, self.setup.sampling
         guided = guide(raw, predicted, sampling, self.guidance)
         if layout.end_of_line:
             guided = torch.where(layout.is_forced(predicted)[..., None], self.certain, guided)
         return Scores(guided, apply_filters(guided, sampling))
+
+    def _conditions(self, rows: slice, rotations: Tensor) -> Tensor | None:
+        """What modulates the inputs with these rows of the rotation table; see `Inputs`."""
+        if self.conditions is None:
+            return None
+        conditions, offsets = self.conditions[rows].flatten(0, 1), self.condition_offsets
+        return conditions if offsets is None else conditions + offsets[rotations]
 
     def _query(self, row: int, cell: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The first query's embedding, rotation row, activity and slot; each [branches, 1, ...]."""
@@ -209,11 +232,6 @@ class Engine:
     def _rows(self, per_image: Tensor) -> Tensor:
         """[images, inputs] -> [images * branches, inputs]."""
         return torch.cat([per_image] * self.branches, dim=1).view(-1, per_image.shape[1])
-
-
-def _finite(logits: Tensor) -> Tensor:
-    """Logits that are safe to sample from until the host learns of an overflow."""
-    return logits.nan_to_num(0.0, 0.0, 0.0)
 
 
 def _pad_left(prefix: Prefix, length: int) -> tuple[Tensor, Tensor, Tensor]:

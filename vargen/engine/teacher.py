@@ -7,8 +7,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from vargen.engine.scales import scale_feed
 from vargen.engine.step import Engine, Feed, Setup
 from vargen.models.base import Conditioning
+from vargen.models.layout import ScaleLayout
 
 BLOCK = 256  # positions to a pass, which bounds the memory of the logits
 
@@ -28,6 +30,11 @@ def teacher_forced(
     """
     yield engine.prefill(0, conditioning), engine.slots[None, :1]
     sequence = sequence.to(engine.slots.device)
+    if isinstance(layout := engine.setup.layout, ScaleLayout):
+        for scale in range(1, len(layout.sides)):
+            feed = scale_feed(engine, sequence[None], engine.slots[:1] == 0, scale, scale)
+            yield engine.forward(feed), feed.positions
+        return
     for start in range(0, len(sequence) - 1, BLOCK):
         positions = engine.slots[None, start : min(start + BLOCK, len(sequence) - 1)]
         feed = Feed(sequence[positions], positions, torch.ones_like(positions, dtype=torch.bool))

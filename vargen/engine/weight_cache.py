@@ -14,7 +14,7 @@ from torch import Tensor
 from vargen import __version__
 from vargen.errors import VargenError
 from vargen.files import atomic_path, cache_folder
-from vargen.models.base import Model
+from vargen.models.base import Stack
 from vargen.models.checkpoints import open_checkpoint
 
 FORMAT_VERSION = 1
@@ -25,17 +25,18 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def _entry(model: Model) -> Path | None:
-    """SOURCE-STATE.pt: the first part names the files, the second all that could change."""
+def _entry(model: Stack) -> Path | None:
+    """SOURCE-STATE.pt: the first part names the weights, the second all that could change."""
     files = [file.resolve() for file in model.weight_files]
     if not files or model.core.parameters < LEAST_WEIGHTS:
         return None
     stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files)]
-    state = (stamps, model.core, type(model).__name__, FORMAT_VERSION, __version__)
-    return cache_folder() / "int8" / f"{_digest(files)}-{_digest(state)}.pt"
+    state = (stamps, model.core, FORMAT_VERSION, __version__)
+    source = (files, type(model).__name__)  # one file may hold two stacks
+    return cache_folder() / "int8" / f"{_digest(source)}-{_digest(state)}.pt"
 
 
-def cached_weights(model: Model, make: Callable[[Model], dict[str, Tensor]]) -> dict[str, Tensor]:
+def cached_weights(model: Stack, make: Callable[[Stack], dict[str, Tensor]]) -> dict[str, Tensor]:
     """`make(model)`, from the cache if it is there. A damaged entry is made again."""
     path = _entry(model)
     if path is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,14 +17,17 @@ from torch import Tensor, nn
 from vargen.errors import VargenError
 from vargen.models.core import CoreConfig
 from vargen.models.layout import Layout
+from vargen.models.rotary import no_rotations
 from vargen.sampling import Sampling
 from vargen.tokenizers.base import ImageTokenizer
 
 # Text, a class name or id, or a text encoder's output without its padding, [tokens, features].
 Prompt = str | int | Tensor
 # How a model is asked about a cell. `raster`: each input predicts the next position. `queries`: an
-# input of code `vocab_size` predicts its own cell, so cells can be drawn in any order.
-Kind = Literal["raster", "queries"]
+# input of code `vocab_size` predicts its own cell, so cells can be drawn in any order. `split`:
+# like `raster`, but a code is drawn in two parts; see `Splitter`. `scales`: one pass predicts a
+# whole map from the coarser ones; see `ScaleLayout`.
+Kind = Literal["raster", "queries", "split", "scales"]
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,14 @@ class Prefix:
         image_rotation: The row of the image's position 0; position p has this plus p.
         vectors: Added to the input at each position, float32 [positions, width]; see
             `Model.prompts_every_position`.
+        condition: What modulates the core in this branch, float32 [width].
     """
 
     embeddings: Tensor
     rotations: Tensor
     image_rotation: int
     vectors: Tensor | None = None
+    condition: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -89,11 +95,44 @@ class Embedder(nn.Module):
         return x
 
 
-class Model(ABC):
-    """One checkpoint of one family. It holds no core weights: a back end reads those once.
+class Stack(ABC):
+    """A core and the way to its weights. It holds none of them: a back end reads those once.
 
     Attributes:
         name: What messages call it.
+        weight_files: The files that the weights come from; they key the int8 cache.
+    """
+
+    name: str
+    core: CoreConfig
+    weight_files: Sequence[Path] = ()
+
+    @abstractmethod
+    def core_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each weight of `core.shapes()`, on the CPU, read one at a time to spare memory."""
+
+
+class Splitter(Stack):
+    """A second, small core that turns the first one's output into a code, in two parts.
+
+    It reads that output and predicts the first part, then reads that part and predicts the second.
+    Its head scores the values of both, in that order. The code is `first + sizes[0] * second`.
+
+    Attributes:
+        sizes: How many values each part has.
+    """
+
+    sizes: tuple[int, int]
+
+    @abstractmethod
+    def tables(self) -> tuple[Tensor, Tensor]:
+        """The first part's embeddings, [sizes[0], width], and the rotations of the two slots."""
+
+
+class Model(Stack):
+    """One checkpoint of one family.
+
+    Attributes:
         kind: Decides which methods suit it.
         defaults: The sampling settings that its authors recommend.
         grouping: With queries, the steps and the repulsion that its authors recommend.
@@ -102,11 +141,10 @@ class Model(ABC):
         scale: Pixels along the side of a cell.
         truncates_pixels: Whether its authors truncate to bytes; otherwise they round.
         prompts_every_position: Whether its prefixes have `vectors`.
-        weight_files: The files that the core's weights come from; they key the int8 cache.
+        splitter: The second core of a `split` model.
+        companion: A smaller model of its family, for a method that needs two.
     """
 
-    name: str
-    core: CoreConfig
     defaults: Sampling
     examples: Sequence[str]
     grid: tuple[int, int]
@@ -115,19 +153,30 @@ class Model(ABC):
     grouping: tuple[int, int] = (20, 2)
     truncates_pixels: bool = False
     prompts_every_position: bool = False
-    weight_files: Sequence[Path] = ()
+    splitter: Splitter | None = None
+    companion: str | None = None
 
-    @abstractmethod
-    def core_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each weight of `core.shapes()`, on the CPU, read one at a time to spare memory."""
+    @property
+    def code_parts(self) -> tuple[int, ...]:
+        """How many values each part of a code has. Most codes are drawn whole."""
+        return self.splitter.sizes if self.splitter else (self.core.vocab_size,)
+
+    @property
+    def code_count(self) -> int:
+        """How many different codes it draws."""
+        return math.prod(self.code_parts)
 
     @abstractmethod
     def embedder(self, layout: Layout) -> Embedder:
         """A new embedder for image tokens, on the CPU."""
 
-    @abstractmethod
     def rotations(self, layout: Layout, prefix_length: int) -> Tensor:
         """The table that `Prefix` indexes, for prefixes up to that long; see `rotary`."""
+        return no_rotations(prefix_length + layout.length, self.core.head_size)
+
+    def condition_offsets(self) -> Tensor | None:
+        """Added to `Prefix.condition` at each row of the rotation table; [rows, width] or None."""
+        return None
 
     @abstractmethod
     def condition(self, prompt: Prompt, negative: str | None, layout: Layout) -> Conditioning:
@@ -136,6 +185,15 @@ class Model(ABC):
     @abstractmethod
     def load_tokenizer(self) -> ImageTokenizer:
         """Read the image tokenizer, in float32 on the CPU."""
+
+    def adopt(self, tokenizer: ImageTokenizer, source: str) -> ImageTokenizer:
+        """Make a tokenizer ready for this model, or refuse one of the wrong kind."""
+        if tokenizer.multi_scale != (self.kind == "scales"):
+            raise VargenError(
+                f"{source} and {self.name} do not fit: only one of them works in several scales. "
+                "Use the tokenizer that the model was trained with."
+            )
+        return tokenizer
 
     @cached_property
     def tokenizer(self) -> ImageTokenizer:
@@ -153,7 +211,9 @@ class Model(ABC):
             )
         return Layout(*self.grid)
 
-    def guidance_weights(self, layout: Layout, scale: float) -> Tensor | None:
+    def guidance_weights(
+        self, layout: Layout, scale: float, power: float | None = None
+    ) -> Tensor | None:
         """The guidance scale of the n-th token drawn, float32 [positions]; None if constant."""
         if self.kind != "queries":
             return None

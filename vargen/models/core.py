@@ -6,68 +6,17 @@ position gets, is the family's business.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vargen.models.core_config import CoreConfig
+
 # (queries [rows, heads, tokens, size], keys and values [rows, kv_heads, tokens, size]) -> like
 # the queries. Training attends causally; the engine attends through its cache.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class CoreConfig:
-    """The shape of a Llama-style transformer.
-
-    Attributes:
-        vocab_size: Image codes that the head scores. Text tokens never get logits.
-        head_width: Width of a biased GELU layer before the head, or 0 for none.
-    """
-
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    ffn_width: int
-    vocab_size: int
-    norm_eps: float = 1e-5
-    head_width: int = 0
-    head_bias: bool = False
-
-    @property
-    def parameters(self) -> int:
-        """How many weights it has."""
-        return sum(map(math.prod, self.shapes().values()))
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The name and shape of each of the core's weights."""
-        width, inner = self.width, self.heads * self.head_size
-        layer = {
-            "attention_norm": (width,),
-            "qkv": (inner + 2 * self.kv_heads * self.head_size, width),
-            "out": (width, inner),
-            "ffn_norm": (width,),
-            "gate_up": (2 * self.ffn_width, width),
-            "down": (width, self.ffn_width),
-        }
-        shapes: dict[str, tuple[int, ...]] = {
-            f"layers.{index}.{name}.weight": shape
-            for index in range(self.layers)
-            for name, shape in layer.items()
-        }
-        shapes["norm.weight"] = (width,)
-        if self.head_width:
-            shapes["head_hidden.weight"] = (self.head_width, width)
-            shapes["head_hidden.bias"] = (self.head_width,)
-        shapes["head.weight"] = (self.vocab_size, self.head_width or width)
-        if self.head_bias:
-            shapes["head.bias"] = (self.vocab_size,)
-        return shapes
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
@@ -103,30 +52,92 @@ class RMSNorm(nn.Module):
         return normed.to(x.dtype) * self.weight
 
 
-class Layer(nn.Module):
-    """Attention, then a SwiGLU feed-forward block; each adds to the residual stream."""
+def _norm(config: CoreConfig) -> nn.Module:
+    return (nn.LayerNorm if config.layer_norm else RMSNorm)(config.width, config.norm_eps)
+
+
+class HeadNorm(nn.Module):
+    """Normalises queries and keys, [..., heads + kv_heads, size]. Each head has its own weights."""
 
     def __init__(self, config: CoreConfig) -> None:
         super().__init__()
-        self.head_counts = [config.heads, config.kv_heads, config.kv_heads]
-        self.attention_norm = RMSNorm(config.width, config.norm_eps)
-        self.qkv = nn.Linear(config.width, sum(self.head_counts) * config.head_size, bias=False)
-        self.out = nn.Linear(config.heads * config.head_size, config.width, bias=False)
-        self.ffn_norm = RMSNorm(config.width, config.norm_eps)
-        self.gate_up = nn.Linear(config.width, 2 * config.ffn_width, bias=False)
-        self.down = nn.Linear(config.ffn_width, config.width, bias=False)
+        self.eps, count = config.qk_eps, (config.heads + config.kv_heads) * config.head_size
+        self.weight = nn.Parameter(torch.ones(count))
+        self.bias = nn.Parameter(torch.zeros(count)) if config.qk_norm == "layer" else None
 
-    def forward(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
-        heads = self.qkv(self.attention_norm(x)).unflatten(-1, (sum(self.head_counts), -1))
-        queries, keys, values = heads.split(self.head_counts, dim=2)
-        mixed = attend(
-            rotate(queries, rotation).transpose(1, 2),
-            rotate(keys, rotation).transpose(1, 2),
-            values.transpose(1, 2),
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.view(x.shape[-2:])
+        if self.bias is None:
+            return (F.normalize(x.float(), dim=-1) * weight).to(x.dtype)
+        return F.layer_norm(x, x.shape[-1:], eps=self.eps) * weight + self.bias.view_as(weight)
+
+
+class Offset(nn.Module):
+    """A layer's own part of a shared modulation."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.bias
+
+
+class Layer(nn.Module):
+    """Attention, then a feed-forward block; each adds to the residual stream."""
+
+    def __init__(self, config: CoreConfig) -> None:
+        super().__init__()
+        self.config, width, bias = config, config.width, config.bias
+        self.head_counts = [config.heads, config.kv_heads, config.kv_heads]
+        self.attention_norm = _norm(config)
+        self.qkv = nn.Linear(width, sum(self.head_counts) * config.head_size, bias)
+        self.qk_norm = HeadNorm(config) if config.qk_norm else None
+        self.out = nn.Linear(config.heads * config.head_size, width, bias)
+        self.ffn_norm = _norm(config)
+        if config.activation == "swiglu":
+            self.gate_up = nn.Linear(width, 2 * config.ffn_width, bias)
+        else:
+            self.up = nn.Linear(width, config.ffn_width, bias)
+        self.down = nn.Linear(config.ffn_width, width, bias)
+        if config.modulation:
+            own = config.modulation == "own"
+            self.modulation = nn.Linear(width, 6 * width) if own else Offset(6 * width)
+
+    def forward(
+        self, x: Tensor, rotation: Tensor, attend: Attend, condition: Tensor | None = None
+    ) -> Tensor:
+        first, second = (
+            (None,) * 2 if condition is None else self.modulation(condition).chunk(2, -1)
         )
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        gate, up = self.gate_up(self.ffn_norm(x)).chunk(2, dim=-1)
-        return x + self.down(F.silu(gate) * up)
+        x = self._add(x, self.attention_norm, lambda y: self._attend(y, rotation, attend), first)
+        return self._add(x, self.ffn_norm, self._feed_forward, second)
+
+    def _add(
+        self, x: Tensor, norm: nn.Module, block: Callable[[Tensor], Tensor], by: Tensor | None
+    ) -> Tensor:
+        if by is None:
+            return x + (norm(block(x)) if self.config.post_norm else block(norm(x)))
+        scale, shift, gate = by.chunk(3, dim=-1)
+        return x + gate * block(norm(x) * (1 + scale) + shift)
+
+    def _attend(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
+        counts = self.head_counts
+        heads = self.qkv(x).unflatten(-1, (sum(counts), -1))
+        queries, keys, values = heads.split(counts, dim=2)
+        if self.qk_norm is not None:
+            queries, keys = self.qk_norm(heads[:, :, : -counts[2]]).split(counts[:2], dim=2)
+        if self.config.rotary:
+            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+        mixed = attend(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2))
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        if self.config.activation == "swiglu":
+            gate, up = self.gate_up(x).chunk(2, dim=-1)
+            return self.down(F.silu(gate) * up)
+        exact = self.config.activation == "gelu"
+        return self.down(F.gelu(self.up(x), approximate="none" if exact else "tanh"))
 
 
 class Transformer(nn.Module):
@@ -134,31 +145,49 @@ class Transformer(nn.Module):
 
     def __init__(self, config: CoreConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, width = config, config.width
+        self.input_norm = _norm(config) if config.input_norm else nn.Identity()
+        shared = config.modulation == "shared"
+        self.modulation = nn.Linear(width, 6 * width, bias=False) if shared else nn.Identity()
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
-        self.norm = RMSNorm(config.width, config.norm_eps)
-        self.head_hidden = nn.Linear(config.width, config.head_width) if config.head_width else None
-        self.head = nn.Linear(
-            config.head_width or config.width, config.vocab_size, bias=config.head_bias
-        )
+        self.head_hidden = nn.Linear(width, config.head_width) if config.head_width else None
+        if config.vocab_size:
+            self.norm = _norm(config)
+            self.head_modulation = nn.Linear(width, 2 * width) if config.modulation else None
+            self.head = nn.Linear(config.head_width or width, config.vocab_size, config.head_bias)
 
-    def hidden(self, x: Tensor, rotation: Tensor, attend: Sequence[Attend] | None = None) -> Tensor:
+    def hidden(
+        self,
+        x: Tensor,
+        rotation: Tensor,
+        attend: Sequence[Attend] | None = None,
+        condition: Tensor | None = None,
+    ) -> Tensor:
         """Run the layers and the final norm.
 
         Args:
             x: Embeddings, [rows, tokens, width].
             rotation: [rows or 1, tokens, head_size / 2, 2].
             attend: One function for each layer. The default is causal and has no cache.
+            condition: For a modulated core, [rows, tokens or 1, width].
 
         Returns:
             [rows, tokens, width].
         """
+        x = self.input_norm(x)
+        condition = None if condition is None else F.silu(condition)
+        common = self.modulation(condition)
         for index, layer in enumerate(self.layers):
-            x = layer(x, rotation, causal_attention if attend is None else attend[index])
-        return self.norm(x)
+            x = layer(x, rotation, causal_attention if attend is None else attend[index], common)
+        if not self.config.vocab_size:
+            return x
+        if self.head_modulation is None:
+            return self.norm(x)
+        scale, shift = self.head_modulation(condition).chunk(2, dim=-1)
+        return self.norm(x) * (1 + scale) + shift
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Score the image codes: [..., width] -> float32 [..., vocab_size]."""
+        """Score the image codes: [..., width] -> float32 [..., outputs]."""
         if self.head_hidden is not None:
             hidden = F.gelu(self.head_hidden(hidden))
-        return self.head(hidden).float()
+        return (self.head(hidden) if self.config.vocab_size else hidden).float()

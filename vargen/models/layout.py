@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -31,6 +32,11 @@ class Layout:
         """Positions up to and including the last cell."""
         return self.rows * self.stride - self.end_of_line
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one image's tokens, as a call returns them."""
+        return self.rows, self.columns
+
     def is_forced(self, positions: Tensor) -> Tensor:
         """bool, shaped like `positions`."""
         return positions % self.stride >= self.columns
@@ -40,10 +46,52 @@ class Layout:
         return torch.arange(self.rows)[:, None] * self.stride + torch.arange(self.columns)
 
     def to_grid(self, sequence: Tensor) -> Tensor:
-        """[..., length or more] -> [..., rows, columns]."""
+        """[..., length or more] -> [..., *shape]."""
         return sequence[..., self.cell_positions().to(sequence.device)]
 
     def to_sequence(self, grid: Tensor) -> Tensor:
-        """[..., rows, columns] -> [..., length], with 0 at forced positions."""
+        """[..., *shape] -> [..., length], with 0 at forced positions."""
         padded = torch.nn.functional.pad(grid, (0, int(self.end_of_line)))
         return padded.flatten(-2)[..., : self.length]
+
+    def to_map(self, values: Tensor) -> Tensor:
+        """A value for each token as a picture: [..., *shape] -> [..., rows, columns]."""
+        return values
+
+
+@dataclass(frozen=True)
+class ScaleLayout(Layout):
+    """Square maps from coarse to fine, one after another. Rows and columns are the last one's."""
+
+    sides: tuple[int, ...] = (1,)
+
+    @property
+    def starts(self) -> list[int]:
+        """Each scale's first position, and then the length."""
+        return [0, *accumulate([side * side for side in self.sides])]
+
+    @property
+    def length(self) -> int:
+        return self.starts[-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    def levels(self) -> Tensor:
+        """The scale of each position, int64 [length]."""
+        return torch.repeat_interleave(torch.tensor(self.sides).square())
+
+    def cell_positions(self) -> Tensor:
+        return torch.arange(self.length)
+
+    def to_sequence(self, grid: Tensor) -> Tensor:
+        return grid
+
+    def to_map(self, values: Tensor) -> Tensor:
+        """The scales are stacked in the top left corner, each on top of the next finer one."""
+        picture = values.new_zeros(*values.shape[:-1], self.rows, self.columns)
+        for side, start in reversed(list(zip(self.sides, self.starts, strict=False))):
+            scale = values[..., start : start + side * side]
+            picture[..., :side, :side] = scale.unflatten(-1, (side, side))
+        return picture

@@ -15,6 +15,11 @@ def _table(angles: Tensor) -> Tensor:
     return torch.stack((angles.cos(), angles.sin()), dim=-1)
 
 
+def no_rotations(length: int, head_size: int) -> Tensor:
+    """The identity at every position."""
+    return _table(torch.zeros(length, head_size // 2))
+
+
 def sequence_rotations(length: int, head_size: int, base: float) -> Tensor:
     """1-D RoPE for positions 0 to `length - 1`."""
     return _table(_angles(length, head_size, base))

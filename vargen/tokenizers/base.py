@@ -6,23 +6,29 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
+from vargen.errors import VargenError
+
 
 class ImageTokenizer(nn.Module, ABC):
     """Turns grids of codes into pixels and back.
 
     Attributes:
         scale: Pixels along the side of one cell.
+        multi_scale: Whether an image's codes are a sequence of maps, [tokens], and not one grid.
     """
 
     scale: int
+    multi_scale: bool = False
 
     @abstractmethod
     def decode(self, codes: Tensor) -> Tensor:
         """int64 [images, rows, columns] -> float [images, 3, H, W], nominally in [-1, 1]."""
 
-    @abstractmethod
     def encode(self, pixels: Tensor) -> Tensor:
         """float [images, 3, H, W] in [-1, 1] -> int64 [images, rows, columns]."""
+        raise VargenError(
+            "vargen reads only the decoder of this tokenizer. To encode, use its authors' code."
+        )
 
     @abstractmethod
     def code_vectors(self) -> Tensor:

@@ -18,6 +18,7 @@ GROUP = 128
 LANES = 8
 QUAD = 4
 OFFSET = 128
+ACTIVATIONS = ("swiglu", "gelu", "gelu_tanh")
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -28,25 +29,34 @@ class Matrix(Structure):
     _fields_ = _fields(c_void_p, "values scales gains bias") + _fields(c_int64, "inputs outputs")
 
 
+class Norm(Structure):
+    _fields_ = _fields(c_void_p, "weight bias")
+
+
 class Layer(Structure):
-    _fields_ = _fields(c_void_p, "attention_norm ffn_norm") + _fields(
-        Matrix, "qkv out gate_up down"
+    _fields_ = (
+        *_fields(Norm, "attention_norm ffn_norm qk_norm"),
+        *_fields(Matrix, "qkv out up down modulation"),
     )
 
 
 class Network(Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
-        ("norm", c_void_p),
-        *_fields(Matrix, "head_hidden head"),
-        *_fields(c_int64, "layer_count width heads kv_heads head_size vocab_size"),
-        ("norm_eps", c_double),
+        *_fields(Norm, "input_norm norm"),
+        *_fields(Matrix, "head_modulation head_hidden head"),
+        *_fields(c_int64, "layer_count width heads kv_heads head_size outputs"),
+        *_fields(c_int64, "activation post_norm"),
+        *_fields(c_double, "norm_eps qk_eps"),
     )
 
 
 class Pass(Structure):
-    _fields_ = _fields(c_void_p, "x rotations slots visible active wanted cache logits") + _fields(
-        c_int64, "rows inputs slot_count"
+    _fields_ = (
+        *_fields(c_void_p, "x rotations slots visible active wanted cache logits"),
+        *_fields(c_int64, "rows inputs slot_count"),
+        ("conditions", c_void_p),
+        ("conditions_per_row", c_int64),
     )
 
 

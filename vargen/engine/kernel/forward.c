@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "linear.h"
+#include "rows.h"
 
 enum { ELEMENT_COST = 16 }; /* of elementwise work on one float, in multiply-adds */
 
@@ -20,11 +21,15 @@ typedef struct {
     float *wide;         /* [count][widest] a product's output */
     float *mixed;        /* [count][out.inputs] attention's output */
     float *scratch;      /* [threads][scratch_room] */
+    float *modulation;   /* [condition_count][modulation_size] for the current layer */
+    int64_t *condition;  /* [count] each token's row of `modulation` */
+    int64_t *condition_source; /* [condition_count] each one's index among the pass's conditions */
+    int64_t condition_count, modulation_size;
     Activations a;
     int64_t slot_room, scratch_room;
     /* What the tasks of the current job work on. */
-    int64_t layer;
-    const float *norm;
+    int64_t layer, block, activation; /* `block` is 0 for attention and 1 for feed-forward */
+    const Norm *norm;
     const Matrix *next;
 } Work;
 
@@ -38,13 +43,44 @@ static void quantise_row(Work *w, const float *x, int64_t token) {
                                    w->a.groups + token * group_count(n));
 }
 
+static void normalise(const Work *w, const Norm *norm, const float *x, float *out) {
+    int64_t width = w->net->width, n = round_up(width, PANEL);
+    float eps = (float)w->net->norm_eps;
+    if (norm->bias) {
+        layer_norm(x, norm->weight, norm->bias, width, eps, out);
+        memset(out + width, 0, (n - width) * sizeof(float));
+    } else {
+        w->machine->routines->rms_norm(x, norm->weight, n, width, eps, out);
+    }
+}
+
+/* The current block's scales, shifts and gates for a token. */
+static const float *modulation_of(const Work *w, int64_t token) {
+    return w->modulation + w->condition[token] * w->modulation_size + w->block * 3 * w->net->width;
+}
+
 static void prepare_normed(void *argument, int64_t token, int64_t member) {
     Work *w = argument;
-    int64_t n = w->next->inputs;
     float *normed = scratch_of(w, member);
-    w->machine->routines->rms_norm(w->x + token * n, w->norm, n, w->net->width,
-                                   (float)w->net->norm_eps, normed);
+    normalise(w, w->norm, w->x + token * w->next->inputs, normed);
+    if (w->condition_count) modulate(normed, modulation_of(w, token), w->net->width);
     quantise_row(w, normed, token);
+}
+
+static void prepare_plain(void *argument, int64_t token, int64_t member) {
+    (void)member;
+    Work *w = argument;
+    quantise_row(w, w->x + token * w->next->inputs, token);
+}
+
+static void prepare_condition(void *argument, int64_t index, int64_t member) {
+    Work *w = argument;
+    int64_t width = w->net->width, n = w->next->inputs;
+    float *x = scratch_of(w, member);
+    memcpy(x, w->pass->conditions + w->condition_source[index] * width, width * sizeof(float));
+    memset(x + width, 0, (n - width) * sizeof(float));
+    w->machine->routines->activate(x, n, SILU);
+    quantise_row(w, x, index);
 }
 
 static void prepare_mixed(void *argument, int64_t token, int64_t member) {
@@ -61,28 +97,61 @@ static void prepare_gated(void *argument, int64_t token, int64_t member) {
     quantise_row(w, gated, token);
 }
 
-static void prepare_gelu(void *argument, int64_t token, int64_t member) {
+static void prepare_activated(void *argument, int64_t token, int64_t member) {
     (void)member;
     Work *w = argument;
     float *x = w->wide + token * w->next->inputs;
-    for (int64_t i = 0; i < w->next->inputs; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.70710678f));
+    w->machine->routines->activate(x, w->next->inputs, w->activation);
     quantise_row(w, x, token);
 }
 
-/* Make each token's quantised input with `prepare`, then multiply by `matrix`. */
-static void project(Team *team, Work *w, Task prepare, const Matrix *matrix, float *out,
-                    int accumulate) {
+/* Make `rows` quantised inputs with `prepare`, then multiply by `matrix`. */
+static void project_rows(Team *team, Work *w, int64_t rows, Task prepare, const Matrix *matrix,
+                         float *out, int accumulate) {
     w->next = matrix;
-    w->a.rows = w->count;
-    team_share(team, w->count, w->count * matrix->inputs * ELEMENT_COST, prepare, w);
+    w->a.rows = rows;
+    team_share(team, rows, rows * matrix->inputs * ELEMENT_COST, prepare, w);
     team_multiply(team, w->machine, matrix, &w->a, out, accumulate);
 }
 
-static void rotate(const float *x, const float *rotation, int64_t size, float scale, float *out) {
-    for (int64_t i = 0; i < size; i += 2) {
-        out[i] = (x[i] * rotation[i] - x[i + 1] * rotation[i + 1]) * scale;
-        out[i + 1] = (x[i + 1] * rotation[i] + x[i] * rotation[i + 1]) * scale;
-    }
+static void project(Team *team, Work *w, Task prepare, const Matrix *matrix) {
+    project_rows(team, w, w->count, prepare, matrix, w->wide, 0);
+}
+
+static void project_conditions(Team *team, Work *w, const Matrix *matrix) {
+    if (!w->condition_count) return;
+    w->modulation_size = matrix->outputs;
+    project_rows(team, w, w->condition_count, prepare_condition, matrix, w->modulation, 0);
+}
+
+static void add_change(void *argument, int64_t token, int64_t member) {
+    (void)member;
+    Work *w = argument;
+    int64_t width = w->net->width, n = round_up(width, PANEL);
+    float *x = w->x + token * n, *change = w->wide + token * n;
+    if (w->net->post_norm) normalise(w, w->norm, change, change);
+    const float *gate = w->condition_count ? modulation_of(w, token) + 2 * width : NULL;
+    for (int64_t i = 0; i < width; i++) x[i] += gate ? gate[i] * change[i] : change[i];
+}
+
+/* Add a block's last product to the residual stream: directly, if nothing comes between. */
+static void close_block(Team *team, Work *w, Task prepare, const Matrix *matrix) {
+    int direct = !(matrix->bias || w->condition_count || w->net->post_norm);
+    project_rows(team, w, w->count, prepare, matrix, direct ? w->x : w->wide, direct);
+    if (!direct) team_share(team, w->count, w->count * matrix->outputs * 4, add_change, w);
+}
+
+/* A token's query or key, the `index`-th head of its product: normed in place, then rotated. */
+static void place_head(const Work *w, int64_t token, int64_t index, float scale, float *out) {
+    const Layer *layer = &w->net->layers[w->layer];
+    int64_t size = w->net->head_size, at = index * size;
+    float *x = w->wide + token * layer->qkv.outputs + at;
+    const Norm *norm = &layer->qk_norm;
+    if (norm->bias)
+        layer_norm(x, norm->weight + at, norm->bias + at, size, (float)w->net->qk_eps, x);
+    else if (norm->weight)
+        unit_norm(x, norm->weight + at, size, x);
+    rotate(x, w->pass->rotations + w->source[token] * size, size, scale, out);
 }
 
 /* One row's one KV head: cache its new keys and values, then answer its queries. */
@@ -104,7 +173,7 @@ static void attend_head(void *argument, int64_t task, int64_t member) {
     for (int64_t token = w->row_start[row]; token < w->row_start[row + 1]; token++) {
         const float *key = w->wide + token * layer->qkv.outputs + (net->heads + kv_head) * size;
         int64_t slot = pass->slots[w->source[token]];
-        rotate(key, pass->rotations + w->source[token] * size, size, 1, head);
+        place_head(w, token, net->heads + kv_head, 1, head);
         routines->to_half(head, padded, keys + slot * padded);
         memcpy(head, key + net->kv_heads * size, size * sizeof(float));
         routines->to_half(head, padded, values + slot * padded);
@@ -113,12 +182,19 @@ static void attend_head(void *argument, int64_t task, int64_t member) {
         const int32_t *seen = w->seen + token * w->slot_room;
         Context context = {keys, values, seen, w->seen_count[token], padded};
         for (int64_t h = kv_head * sharing; h < (kv_head + 1) * sharing; h++) {
-            rotate(w->wide + token * layer->qkv.outputs + h * size,
-                   pass->rotations + w->source[token] * size, size, 1 / sqrtf((float)size), head);
+            place_head(w, token, h, 1 / sqrtf((float)size), head);
             routines->attend(head, &context, scores, answer);
             memcpy(w->mixed + token * layer->out.inputs + h * size, answer, size * sizeof(float));
         }
     }
+}
+
+/* Tokens that share a condition share its products too. */
+static void note_condition(Work *w, int64_t token, int64_t input) {
+    int64_t source = w->pass->conditions_per_row == 1 ? input / w->pass->inputs : input;
+    if (!w->condition_count || w->condition_source[w->condition_count - 1] != source)
+        w->condition_source[w->condition_count++] = source;
+    w->condition[token] = w->condition_count - 1;
 }
 
 /* List the active inputs and what each sees. Returns the slots seen in all. */
@@ -130,6 +206,8 @@ static int64_t gather(Work *w) {
         if (!pass->active[input]) continue;
         float *x = w->x + token * round_up(width, PANEL);
         memcpy(x, pass->x + input * width, width * sizeof(float));
+        if (w->net->input_norm.weight) normalise(w, &w->net->input_norm, x, x);
+        if (pass->conditions) note_condition(w, token, input);
         const uint8_t *visible = pass->visible + input * pass->slot_count;
         int32_t *seen = w->seen + token * w->slot_room;
         int64_t n = 0;
@@ -149,18 +227,23 @@ static void score_wanted(Team *team, Work *w) {
     for (int64_t token = 0; token < w->count; token++) {
         if (!w->pass->wanted[w->source[token]]) continue;
         memmove(w->x + kept * padded, w->x + token * padded, padded * sizeof(float));
+        if (w->condition_count) w->condition[kept] = w->condition[token];
         w->source[kept++] = w->source[token];
     }
     w->count = kept;
-    w->norm = net->norm;
-    if (net->head_hidden.values) project(team, w, prepare_normed, &net->head_hidden, w->wide, 0);
-    Task prepare = net->head_hidden.values ? prepare_gelu : prepare_normed;
-    project(team, w, prepare, &net->head, w->wide, 0);
-    size_t bytes = net->vocab_size * sizeof(float);
+    w->norm = &net->norm, w->block = 0, w->activation = GELU;
+    const float *results = w->x;
+    if (net->head.values) {
+        project_conditions(team, w, &net->head_modulation);
+        if (net->head_hidden.values) project(team, w, prepare_normed, &net->head_hidden);
+        project(team, w, net->head_hidden.values ? prepare_activated : prepare_normed, &net->head);
+        results = w->wide, padded = net->head.outputs;
+    }
+    size_t bytes = net->outputs * sizeof(float);
     for (int64_t input = 0, token = 0; input < w->pass->rows * w->pass->inputs; input++) {
-        float *logits = w->pass->logits + input * net->vocab_size;
+        float *logits = w->pass->logits + input * net->outputs;
         if (token < kept && w->source[token] == input)
-            memcpy(logits, w->wide + token++ * net->head.outputs, bytes);
+            memcpy(logits, results + token++ * padded, bytes);
         else
             memset(logits, 0, bytes);
     }
@@ -170,22 +253,26 @@ static void lead(Team *team, void *argument) {
     Work *w = argument;
     const Network *net = w->net;
     int64_t attention_cost = gather(w) * net->heads * net->head_size * 8;
+    Task open = net->post_norm ? prepare_plain : prepare_normed;
+    Task activate = net->activation == SWIGLU ? prepare_gated : prepare_activated;
+    w->activation = net->activation;
     for (w->layer = 0; w->layer < net->layer_count; w->layer++) {
         const Layer *layer = &net->layers[w->layer];
-        w->norm = layer->attention_norm;
-        project(team, w, prepare_normed, &layer->qkv, w->wide, 0);
+        project_conditions(team, w, &layer->modulation);
+        w->norm = &layer->attention_norm, w->block = 0;
+        project(team, w, open, &layer->qkv);
         team_share(team, w->pass->rows * net->kv_heads, attention_cost, attend_head, w);
-        project(team, w, prepare_mixed, &layer->out, w->x, 1);
-        w->norm = layer->ffn_norm;
-        project(team, w, prepare_normed, &layer->gate_up, w->wide, 0);
-        project(team, w, prepare_gated, &layer->down, w->x, 1);
+        close_block(team, w, prepare_mixed, &layer->out);
+        w->norm = &layer->ffn_norm, w->block = 1;
+        project(team, w, open, &layer->up);
+        close_block(team, w, activate, &layer->down);
     }
     score_wanted(team, w);
 }
 
 static int64_t widest_side(const Network *net) {
     const Layer *layer = net->layers;
-    const Matrix *all[] = {&layer->qkv, &layer->gate_up, &net->head_hidden, &net->head};
+    const Matrix *all[] = {&layer->qkv, &layer->up, &net->head_hidden, &net->head};
     int64_t widest = round_up(net->width, PANEL);
     for (int i = 0; i < 4; i++) widest = all[i]->outputs > widest ? all[i]->outputs : widest;
     return widest;
@@ -205,6 +292,10 @@ static size_t lay_out(Work *w, uintptr_t memory) {
     TAKE(w->scratch, w->machine->threads * w->scratch_room);
     TAKE(w->a.values, n * widest);
     TAKE(w->a.groups, n * group_count(widest));
+    int64_t conditions = least(n, w->pass->rows * w->pass->conditions_per_row);
+    TAKE(w->modulation, conditions * w->net->layers->modulation.outputs);
+    TAKE(w->condition_source, conditions);
+    TAKE(w->condition, n);
     TAKE(w->seen, n * w->slot_room);
     TAKE(w->seen_count, n);
     TAKE(w->source, n);

@@ -42,18 +42,30 @@ typedef struct {
     int64_t rows;
 } Activations;
 
+enum { SWIGLU, GELU, GELU_TANH, SILU }; /* activations */
+
+/* With a bias it is a LayerNorm, and with no weight it is absent. Padded like the matrices. */
 typedef struct {
-    const float *attention_norm, *ffn_norm; /* padded like the matrices */
-    Matrix qkv, out, gate_up, down;
+    const float *weight, *bias;
+} Norm;
+
+/* A matrix that the model lacks has no values. */
+typedef struct {
+    Norm attention_norm, ffn_norm;
+    Norm qk_norm; /* [heads + kv_heads][head_size]; with no bias it gives heads unit length */
+    Matrix qkv, out;
+    Matrix up; /* for SWIGLU the gate and then the up half, each padded */
+    Matrix down;
+    Matrix modulation; /* scale, shift and gate of attention, then of the feed-forward block */
 } Layer;
 
 typedef struct {
     const Layer *layers;
-    const float *norm;
-    Matrix head_hidden; /* has no values if the head is one matrix */
-    Matrix head;
-    int64_t layer_count, width, heads, kv_heads, head_size, vocab_size;
-    double norm_eps;
+    Norm input_norm, norm;
+    Matrix head_modulation, head_hidden;
+    Matrix head; /* without it, a pass returns the residual stream */
+    int64_t layer_count, width, heads, kv_heads, head_size, outputs, activation, post_norm;
+    double norm_eps, qk_eps;
 } Network;
 
 /* One forward pass. Inputs that are not active cost nothing. */
@@ -65,8 +77,10 @@ typedef struct {
     const uint8_t *active;  /* [rows][inputs] */
     const uint8_t *wanted;  /* [rows][inputs] */
     uint16_t *cache;        /* float16 [rows][layers][2][kv_heads][slot_count][padded head_size] */
-    float *logits;          /* [rows][inputs][vocab_size]; zero where not wanted */
+    float *logits;          /* [rows][inputs][outputs]; zero where not wanted */
     int64_t rows, inputs, slot_count;
+    const float *conditions; /* [rows][conditions_per_row][width], if the model is modulated */
+    int64_t conditions_per_row; /* 1, or `inputs` */
 } Pass;
 
 /* One head's keys and values, and the slots that a query sees. */
@@ -86,6 +100,7 @@ typedef struct {
     void (*rms_norm)(const float *x, const float *weight, int64_t n, int64_t width, float eps,
                      float *out);
     void (*swiglu)(const float *gate, const float *up, int64_t n, float *out);
+    void (*activate)(float *x, int64_t n, int64_t activation);
     void (*to_half)(const float *x, int64_t n, uint16_t *out);
     void (*attend)(const float *query, const Context *context, float *scores, float *out);
     void (*uniform_to_gumbel)(float *x, int64_t n);

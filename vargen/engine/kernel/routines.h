@@ -154,6 +154,25 @@ static void swiglu(const float *gate, const float *up, int64_t n, float *out) {
     }
 }
 
+/* The normal distribution function, within 1e-7 (Abramowitz and Stegun, 7.1.26). */
+INLINE Floats normal_below(Floats x) {
+    static const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    Floats z = magnitude(x) * 0.70710678f, t = 1.0f / fused(z, splat(0.3275911f), splat(1));
+    Floats series = splat(1.061405429f);
+    for (int i = 0; i < 4; i++) series = fused(series, t, splat(terms[i]));
+    Floats tail = 0.5f * t * series * exponential(-z * z);
+    return choose(x > 0.0f, 1.0f - tail, tail);
+}
+
+static void activate(float *to, int64_t n, int64_t activation) {
+    for (int64_t i = 0; i < n; i += LANES) {
+        Floats x = load(to + i), logit = x;
+        if (activation == GELU_TANH) /* (1 + tanh y) / 2 is the logistic function of 2y */
+            logit = x * fused(x * x, splat(0.0713548163f), splat(1.59576912f));
+        store(to + i, activation == GELU ? x * normal_below(x) : x / (1.0f + exponential(-logit)));
+    }
+}
+
 static void to_half(const float *x, int64_t n, uint16_t *out) {
     for (int64_t i = 0; i < n; i += LANES)
         store_half(out + i, smaller(larger(load(x + i), splat(-HALF_MAX)), splat(HALF_MAX)));
@@ -207,8 +226,8 @@ static void attend(const float *query, const Context *context, float *scores, fl
 }
 
 #define TEXT_OF(word) #word
-#define DEFINE_TABLE(isa)                                                                \
-    const Routines isa##_routines = {TEXT_OF(isa), spread,  quantise, multiply, rms_norm, \
-                                     swiglu,       to_half, attend,   uniform_to_gumbel};
+#define DEFINE_TABLE(isa)                                                                  \
+    const Routines isa##_routines = {TEXT_OF(isa), spread,   quantise, multiply, rms_norm, \
+                                     swiglu,       activate, to_half,  attend,   uniform_to_gumbel};
 #define DEFINE_TABLE_OF(isa) DEFINE_TABLE(isa)
 DEFINE_TABLE_OF(ISA)
