@@ -7,11 +7,11 @@ from typing import Any
 
 import gradio as gr
 
-from vargen.demo import cells, racing
+from vargen.demo import racing
 from vargen.demo.desk import Desk, messages
 from vargen.demo.drawing import Frame
 from vargen.demo.encoding import png_base64
-from vargen.demo.orders import Order, choose_model, take_order
+from vargen.demo.orders import choose_model, take_order
 from vargen.demo.worker import Update
 
 
@@ -63,7 +63,7 @@ def add_api(desk: Desk) -> None:
                 reply = _reply(update)
                 if update.state == "done":
                     reply["identical"] = racing.identical(update.work)
-                    reply["lanes"] = [_lane(order, lane) for lane in update.work]
+                    reply["lanes"] = [_lane(lane) for lane in update.work]
                 yield reply
 
     for route in (generate, race):
@@ -88,14 +88,14 @@ def _frame(frame: Frame) -> dict[str, Any]:
     }
 
 
-def _lane(order: Order, lane: racing.Lane) -> dict[str, Any]:
+def _lane(lane: racing.Lane) -> dict[str, Any]:
     result = lane.result
     return {
         "method": str(lane.method),
-        "seed": order.seed,
+        "seed": result.settings.seed,
         "steps": result.stats.steps,
         "seconds": result.stats.seconds,
         "times": lane.times,
         "png": png_base64(result.image, result.settings),
-        "map": png_base64(cells.order_map(order.pipe, result.settled, result.stats.steps)),
+        "map": png_base64(lane.chart),
     }

@@ -1,4 +1,4 @@
-"""Which parts of a picture have settled, whatever the shape of a model's tokens."""
+"""Which parts of a picture have settled, for a grid of tokens or for several scales."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from vargen.benchmark.sheet import step_map
+from vargen.models.layout import ScaleLayout
 from vargen.pipeline import VargenPipeline
 
 DRAFT_OPACITY = 70
@@ -17,20 +18,18 @@ DRAFT_OPACITY = 70
 
 def layers(pipe: VargenPipeline, settled: Tensor) -> list[Tensor]:
     """One image's `settled` as grids [rows, columns] that each cover it, coarse to fine."""
-    if settled.ndim == 3:  # a cell has settled once all its sub-tokens have
-        return [settled.amax(-1) * (settled > 0).all(-1)]
-    return [settled]
+    layout = pipe.model.layout()
+    if not isinstance(layout, ScaleLayout):
+        return [settled]
+    parts = settled.split([side * side for side in layout.sides])
+    return [part.view(side, side) for part, side in zip(parts, layout.sides, strict=True)]
 
 
-def flat_map(pipe: VargenPipeline, settled: Tensor) -> Tensor:
-    """The layers as one grid."""
-    return layers(pipe, settled)[-1]
-
-
-def order_map(pipe: VargenPipeline, settled: Tensor, steps: int) -> Image.Image:
-    """A pixel a cell, coloured by the step at which it settled; clear if it has not."""
-    grid = flat_map(pipe, settled)
-    return uncovered(step_map(grid, steps), [grid], steps)
+def order_map(settled_map: Tensor, steps: int) -> Image.Image:
+    """A pixel a cell, coloured by its step out of `steps`; clear if it has not settled."""
+    chart = step_map(settled_map, steps)
+    chart.putalpha(_mask(255 * (settled_map > 0), chart.size))
+    return chart
 
 
 def uncovered(image: Image.Image, grids: Sequence[Tensor], step: int) -> Image.Image:
@@ -47,9 +46,10 @@ def uncovered(image: Image.Image, grids: Sequence[Tensor], step: int) -> Image.I
 
 def preview(pipe: VargenPipeline, tokens: Tensor, settled: Tensor) -> Image.Image:
     """An unfinished picture. Drafts are faint, and cells with no token yet are clear."""
-    (image,), (grid,) = pipe.decode(tokens[None]), layers(pipe, settled)
-    drafted = (tokens != 0).reshape(*grid.shape, -1).any(-1)
-    image.putalpha(_mask(torch.where(grid > 0, 255, DRAFT_OPACITY * drafted), image.size))
+    (image,) = pipe.decode(tokens[None])
+    if tokens.ndim == 2:  # with scales, those so far cover the whole picture
+        opacity = torch.where(settled > 0, 255, DRAFT_OPACITY * (tokens != 0))
+        image.putalpha(_mask(opacity, image.size))
     return image
 
 

@@ -144,7 +144,7 @@ class Form:
             settings[picker.name] = {"choices": choices, "value": method}
             settings[picker.options] = {"value": "", "placeholder": "key=value,key=value"}
             settings[picker.card] = {"value": views.method_card(method, self.pipelines)}
-        ends = {"guidance_scale": 20, "temperature": 2, "top_k": model.core.vocab_size, "top_p": 1}
+        ends = {"guidance_scale": 20, "temperature": 2, "top_k": max(model.code_parts), "top_p": 1}
         for key, control in self.sampling.items():
             value = max(getattr(model.defaults, key), control.minimum)
             settings[control] = {"value": value, "maximum": max(ends[key], value)}

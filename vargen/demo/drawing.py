@@ -71,7 +71,7 @@ class _Sitting:
         self.ticket.latest = tuple(self.frames)
         for result in results:
             steps, seconds = result.stats.steps, max(0.0, result.stats.seconds - self.spent)
-            chart = cells.order_map(order.pipe, result.settled, steps)
+            chart = cells.order_map(result.settled_map, steps)
             self.frames[result.index] = Frame(
                 result.settings.seed, result.image, chart, 1.0, steps, seconds, result.settings
             )
@@ -98,7 +98,7 @@ class _Sitting:
                 self.costs[self.order.model] = self.clock() - before
                 self.previewed[index] = step
             share = float((settled > 0).float().mean())
-            chart = cells.order_map(pipe, settled, step)
+            chart = cells.order_map(pipe.model.layout().to_map(settled), step)
             self.frames[index] = replace(
                 frame, order=chart, share=share, steps=step, seconds=drawing
             )

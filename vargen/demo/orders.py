@@ -102,9 +102,12 @@ def _seed(seed: Any, count: int) -> int:
 
 def _method(text: str | None, pipe: VargenPipeline, pipelines: Pipelines) -> Method:
     method = parse_method(default_method(pipe.model) if text is None else text)
-    method.check(pipe.model)
+    method = method.fitted(pipe.model)  # this may name a second model, which counts too
     if method.draft is not None and method.draft not in pipelines:
-        raise unknown("draft model", method.draft, pipelines)
+        raise VargenError(
+            f"{method.name} would load {quoted(method.draft)}, which was not named at start-up. "
+            f"Set draft to one of: {', '.join(pipelines)}; or restart the demo with that --model."
+        )
     for key, most in ceilings(method.kind).items():
         if method.given.get(key, 0) > most:
             raise VargenError(

@@ -27,8 +27,8 @@ def theme() -> gr.themes.Base:
         primary_hue="teal",
         neutral_hue="slate",
         radius_size="lg",
-        font=[local("IBM Plex Sans"), gr.themes.Font("sans-serif")],
-        font_mono=[local("IBM Plex Mono"), gr.themes.Font("monospace")],
+        font=[local("IBM Plex Sans", (400, 700)), gr.themes.Font("sans-serif")],
+        font_mono=[local("IBM Plex Mono", (400, 700)), gr.themes.Font("monospace")],
     ).set(
         body_background_fill="#f4f6f9",
         body_background_fill_dark="#0c111b",

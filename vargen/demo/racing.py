@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
-from vargen.acceleration import Method, default_method, method_names
+from vargen.acceleration import Method, default_method
 from vargen.acceleration.batching import Progress
+from vargen.acceleration.registry import ready_methods
+from vargen.demo import cells
 from vargen.demo.orders import Order
 from vargen.demo.worker import Ticket
 from vargen.models.base import Model
@@ -29,6 +32,11 @@ class Lane:
     result: Generated
     times: list[float]
 
+    @property
+    def chart(self) -> Image.Image:
+        """The map of when each cell settled."""
+        return cells.order_map(self.result.settled_map, len(self.times))
+
 
 @dataclass(frozen=True)
 class Lap:
@@ -40,7 +48,7 @@ class Lap:
 
 def default_rivals(model: Model) -> tuple[str, str]:
     """Plain sampling, against the default method or else the next that suits the model."""
-    names = method_names(model)
+    names = ready_methods(model)
     first = "ar" if "ar" in names else names[0]
     return first, next((name for name in (default_method(model), *names) if name != first), first)
 

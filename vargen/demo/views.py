@@ -84,15 +84,9 @@ def race(order: Order, update: Update) -> str:
     lanes, pipe = update.work, order.pipe
     replays = [
         {
-            "map": cells.order_map(pipe, lane.result.settled, lane.result.stats.steps),
-            "data": json.dumps(
-                {
-                    "times": [round(time, 5) for time in lane.times],
-                    "layers": [grid.tolist() for grid in cells.layers(pipe, lane.result.settled)],
-                    "map": cells.flat_map(pipe, lane.result.settled).tolist(),
-                },
-                separators=(",", ":"),
-            ),
+            "times": lane.times,
+            "layers": [grid.tolist() for grid in cells.layers(pipe, lane.result.settled)],
+            "map": lane.result.settled_map.tolist(),
         }
         for lane in lanes
     ]
@@ -101,7 +95,7 @@ def race(order: Order, update: Update) -> str:
         order=order,
         update=update,
         shape=_shape(order),
-        replays=replays,
+        replays=[json.dumps(replay, separators=(",", ":")) for replay in replays],
         identical=racing.identical(lanes),
         same=float((lanes[0].result.tokens == lanes[1].result.tokens).float().mean()),
         pace=racing.replay_pace(lanes),
