@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from conformance import synthetic
 
-from vargen.acceleration import method_names, parse_method
+from vargen.acceleration import parse_method, ready_methods
 from vargen.tokenizers.vqgan import VQShape
 
 CASES = Path(__file__).parent / "conformance"
@@ -41,6 +41,27 @@ def save_small_vq(path, codes=256, levels=5):
     return path
 
 
+def save_weights(case, path, wrapper=None):
+    """Write the model that a case's description, or one nested in it, has the shapes of."""
+    weights = synthetic.state_dict(case["shapes"], case["salt"])
+    torch.save({wrapper: weights} if wrapper else weights, path)
+    return path
+
+
+def assert_close(actual, expected, error=1e-4):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=error)
+
+
+def assert_logits(actual, expected, precision):
+    """int8 may shift all of a token's logits alike, and is judged against their spread."""
+    if precision == "fp32":
+        return assert_close(actual, expected)
+    error = actual - expected
+    error -= error.mean(-1, keepdim=True)
+    assert 0 < error.std() < 0.07 * expected.std()
+    assert error.abs().max() < 0.4 * expected.std()
+
+
 def save_text_tokenizer(folder, special):
     """A byte-level tokenizer.json, DeepSeek's kind, whose special tokens come first."""
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -63,13 +84,13 @@ def assert_every_method_runs(pipe, prompts, **size):
     """Each fills the grid; those that promise plain sampling's distribution agree when greedy."""
     options = {"seed": 0, "batch_size": len(prompts), "output_type": "tokens", **size}
     plain, greedy = (pipe(prompts, method="ar", temperature=t, **options).tokens for t in (1, 0))
-    for name in method_names():
+    for name in ready_methods(pipe.model):
         tokens, guarantee = (
             pipe(prompts, method=name, **options).tokens,
             parse_method(name).guarantee,
         )
         assert tokens.shape == plain.shape, name
-        assert 0 <= tokens.min() < tokens.max() < pipe.model.core.vocab_size, name
+        assert 0 <= tokens.min() < tokens.max() < pipe.model.code_count, name
         if guarantee == "seed-identical":
             assert torch.equal(tokens, plain), name
         if guarantee == "lossless":

@@ -1,5 +1,6 @@
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 from vargen import VargenError
 from vargen.files import write_json
 from vargen.models import hub as downloads
-from vargen.models import llamagen_files
+from vargen.models.catalog import TOKENIZERS
 from vargen.models.checkpoints import open_checkpoint
 from vargen.models.loading import load_model
 
@@ -34,7 +35,9 @@ def load():
 
 def test_a_download_is_announced_and_then_works_offline(hub, monkeypatch, capsys):
     monkeypatch.setattr(downloads, "LARGE_BYTES", 1_000_000)
-    monkeypatch.setattr(llamagen_files, "VQ16_CODES", 256)
+    monkeypatch.setitem(
+        TOKENIZERS, "llamagen-class", replace(TOKENIZERS["llamagen-class"], codes=256)
+    )
     codes = torch.tensor([[[1, 2]]])
     first = load().tokenizer.decode(codes)
     assert hub.downloads() == [f"{REPO}/tuned_256.pt", f"{REPO}/vq_ds16_c2i.pt"]

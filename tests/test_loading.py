@@ -10,7 +10,7 @@ from family_kit import CASES, save_case, save_small_vq, stand_in_hub
 
 from vargen import VargenError
 from vargen.cli.app import main
-from vargen.models import llamagen_files
+from vargen.models import loading
 from vargen.models.catalog import CATALOG
 from vargen.models.checkpoints import Checkpoint
 from vargen.models.loading import load_model, published_core, random_model
@@ -41,9 +41,7 @@ def unreadable_checkpoint(name):
 @pytest.mark.parametrize("entry", LLAMAGEN, ids=lambda entry: entry.alias)
 def test_every_published_generator_fits_its_alias(hub, monkeypatch, entry):
     hub.repos[entry.repo] = {entry.file: b"stands for the file"}
-    monkeypatch.setattr(
-        llamagen_files, "open_checkpoint", lambda path: unreadable_checkpoint(path.stem)
-    )
+    monkeypatch.setattr(loading, "open_checkpoint", lambda path: unreadable_checkpoint(path.stem))
     model, published = load_model(entry.alias), PUBLISHED[entry.file.removesuffix(".pt")]
     config = published["config"]
     assert (model.core.heads, model.core.layers) == (config["heads"], config["layers"])
@@ -122,9 +120,9 @@ def test_mistyped_sources_never_reach_the_hub(hub, source, message):
         ("llamagen-b-256", {"heads": 6}, "has 12 attention heads"),
         ("llamagen-b-256", {"text_encoder": "a/b"}, "no text_encoder"),
         ("llamagen-b-256", {"tokenizer": "missing.pt"}, "does not exist"),
-        ("janus-pro-1b", {"heads": 2}, "for LlamaGen files only"),
+        ("janus-pro-1b", {"heads": 2}, "for checkpoint files only"),
         ("janus-pro-1b", {"size": 512}, "384 px"),
-        ("mini", {"text_encoder": "a/b"}, "for LlamaGen files only"),
+        ("mini", {"text_encoder": "a/b"}, "for checkpoint files only"),
     ],
 )
 def test_wrong_options_are_refused_before_a_download(hub, alias, options, message):
@@ -168,7 +166,7 @@ def test_other_models_are_named_as_such(tmp_path):
     with pytest.raises(VargenError, match="image tokenizer, not a generator"):
         load_model(save_small_vq(tmp_path / "vq.pt"))
     torch.save({"fc.weight": torch.ones(2, 2)}, tmp_path / "resnet.pt")
-    with pytest.raises(VargenError, match=r"not a LlamaGen generator.*fc\.weight"):
+    with pytest.raises(VargenError, match=r"not a generator of LlamaGen.*fc\.weight"):
         load_model(tmp_path / "resnet.pt")
     messages = {"gpt2": "unsupported model_type 'gpt2'", "Emu3": "emu3-gen", None: "no model_type"}
     for model_type, message in messages.items():

@@ -76,7 +76,7 @@ def test_the_benchmark_has_a_baseline_only_where_there_is_a_kernel(tmp_path, mon
     times = time_decoder(tokenizer, (5, 6), torch.device("cpu"), repeats=1)
     assert times.plain_seconds is not None
     assert 90 < times.psnr < 140
-    monkeypatch.setattr("vargen.tokenizers.vqgan.convolution_kernel", lambda: None)
+    monkeypatch.setattr("vargen.tokenizers.convolutional.convolution_kernel", lambda: None)
     times = time_decoder(tokenizer, (5, 6), torch.device("cpu"), repeats=1)
     assert (times.plain_seconds, times.psnr) == (None, None)
 
@@ -87,7 +87,7 @@ def test_an_encoder_read_late_follows_the_decoder(tmp_path):
 
 
 def test_wrong_files_are_refused_at_once(tmp_path):
-    with pytest.raises(VargenError, match="not a LlamaGen image tokenizer"):
+    with pytest.raises(VargenError, match="not an image tokenizer"):
         load_tokenizer(save_case("llamagen_c2i_tiny", tmp_path / "generator.pt"))
     weights = torch.load(save_small_vq(tmp_path / "vq.pt"))["model"]
     del weights["encoder.conv_in.bias"]

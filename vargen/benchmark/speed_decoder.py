@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vargen.devices import synchronise
 from vargen.tokenizers.base import ImageTokenizer
-from vargen.tokenizers.vqgan import VQGAN
+from vargen.tokenizers.convolutional import ConvolutionalTokenizer
 
 _PIXEL_RANGE = 2.0
 _LEAST_ERROR = 2.0**-48  # float32's own rounding, squared; it keeps the PSNR finite
@@ -42,7 +42,7 @@ def time_decoder(
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(len(tokenizer.code_vectors()), (1, *grid), generator=generator).to(device)
     seconds, pixels = _best_time(tokenizer.decode, codes, repeats)
-    if not isinstance(tokenizer, VQGAN) or tokenizer.kernel() is None:
+    if not isinstance(tokenizer, ConvolutionalTokenizer) or tokenizer.kernel() is None:
         return DecoderTimes(seconds)
     plain, x = _with_ordinary_norms(tokenizer.decoder), tokenizer.code_map(codes)
     contiguous, reference = _best_time(plain, x.contiguous(), repeats)
@@ -72,7 +72,7 @@ def _with_ordinary_norms(decoder: nn.Module) -> nn.Module:
     for parent in list(decoder.modules()):
         for name, norm in list(parent.named_children()):
             if isinstance(norm, nn.GroupNorm):
-                ordinary = nn.GroupNorm(norm.num_groups, norm.num_channels, norm.eps)
+                ordinary = nn.GroupNorm(norm.num_groups, norm.num_channels, norm.eps, norm.affine)
                 ordinary.weight, ordinary.bias = norm.weight, norm.bias
                 parent.add_module(name, ordinary)
     return decoder

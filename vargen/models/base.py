@@ -143,6 +143,7 @@ class Model(Stack):
         prompts_every_position: Whether its prefixes have `vectors`.
         splitter: The second core of a `split` model.
         companion: A smaller model of its family, for a method that needs two.
+        tokenizer_design: If set, a tokenizer must have this `design` or none, and fit exactly.
     """
 
     defaults: Sampling
@@ -155,6 +156,7 @@ class Model(Stack):
     prompts_every_position: bool = False
     splitter: Splitter | None = None
     companion: str | None = None
+    tokenizer_design: str = ""
 
     @property
     def code_parts(self) -> tuple[int, ...]:
@@ -188,10 +190,20 @@ class Model(Stack):
 
     def adopt(self, tokenizer: ImageTokenizer, source: str) -> ImageTokenizer:
         """Make a tokenizer ready for this model, or refuse one of the wrong kind."""
+        fix = "Name the tokenizer that it was trained with (--tokenizer)."
+        if (design := self.tokenizer_design) and tokenizer.design not in ("", design):
+            raise VargenError(
+                f"{source} is {tokenizer.design}, but {self.name} needs {design}. {fix}"
+            )
         if tokenizer.multi_scale != (self.kind == "scales"):
             raise VargenError(
-                f"{source} and {self.name} do not fit: only one of them works in several scales. "
-                "Use the tokenizer that the model was trained with."
+                f"Only one of {source} and {self.name} works in several scales. {fix}"
+            )
+        codes, scale = len(tokenizer.code_vectors()), tokenizer.scale
+        if design and (codes, scale) != (self.code_count, self.scale):
+            raise VargenError(
+                f"{source} has {codes} codes of {scale} px, but {self.name} draws "
+                f"{self.code_count} of {self.scale} px. {fix}"
             )
         return tokenizer
 

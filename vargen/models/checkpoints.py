@@ -89,11 +89,15 @@ class Checkpoint(Mapping[str, Tensor]):
         """The shape of a tensor that every checkpoint of this kind has."""
         shape = self.shapes.get(key, ())
         if len(shape) != dimensions or 0 in shape:
-            raise VargenError(
-                f"{self.source} is not {kind}: it has no {dimensions}-D tensor {key}. Its keys "
-                f"are {_some(list(self))}. Check that this is the right file."
-            )
+            raise self.refusal(f"{kind}: it has no {dimensions}-D tensor {key}")
         return shape
+
+    def refusal(self, kind: str) -> VargenError:
+        """The error for a checkpoint that is not of this kind."""
+        return VargenError(
+            f"{self.source} is not {kind}. Its keys are {_some(list(self))}. Check that this is "
+            "the right file."
+        )
 
     def count(self, prefix: str) -> int:
         """How many numbered blocks, such as layers, follow `prefix`."""

@@ -1,4 +1,4 @@
-"""What Janus-Pro and Emu3 share: a Llama in transformers' layout that reads the prompt itself."""
+"""What Janus-Pro, Emu3 and Lumina-mGPT share: a Llama that reads the prompt itself."""
 
 from __future__ import annotations
 
@@ -115,11 +115,11 @@ class LlamaFamily(Model):
 
     def _read(self, key: str) -> Tensor:
         weight = self.checkpoint[key]
-        if key.endswith(("q_proj.weight", "k_proj.weight")):
-            # transformers pairs a head's channel i with i + size / 2; the core pairs neighbours.
-            halves = weight.unflatten(0, (-1, 2, self.core.head_size // 2))
-            return halves.transpose(1, 2).flatten(0, 2)
-        return weight
+        return self.paired(weight) if key.endswith(("q_proj.weight", "k_proj.weight")) else weight
+
+    def paired(self, weight: Tensor) -> Tensor:
+        """transformers turns a head's channel i with i + size / 2; the core turns neighbours."""
+        return weight.unflatten(0, (-1, 2, self.core.head_size // 2)).transpose(1, 2).flatten(0, 2)
 
     def rotations(self, layout: Layout, prefix_length: int) -> Tensor:
         length = prefix_length + layout.length

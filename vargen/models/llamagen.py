@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Protocol
 
 import torch
@@ -15,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vargen.errors import VargenError, VargenWarning, quoted
-from vargen.models import imagenet
 from vargen.models.base import Conditioning, Embedder, Model, Prefix, Prompt
 from vargen.models.checkpoints import Checkpoint, Shapes
+from vargen.models.classes import ClassModel
 from vargen.models.core import CoreConfig
+from vargen.models.keys import Keys, Names
 from vargen.models.layout import Layout
 from vargen.models.rotary import grid_rotations
 from vargen.models.text import EXAMPLE_PROMPTS, checked_text
@@ -28,14 +27,15 @@ from vargen.tokenizers.base import ImageTokenizer
 CLASS_TABLE = "cls_embedding.embedding_table.weight"
 NULL_CAPTION = "cls_embedding.uncond_embedding"
 _PROJECTIONS = ("cls_embedding.cap_proj.fc1.weight", "cls_embedding.cap_proj.fc2.weight")
-_LAYER_KEYS = {
+LAYER_NAMES: Names = {
     "attention_norm": "attention_norm",
     "qkv": "attention.wqkv",
     "out": "attention.wo",
     "ffn_norm": "ffn_norm",
+    "gate_up": ("feed_forward.w1", "feed_forward.w3"),
     "down": "feed_forward.w2",
 }
-_DEMO_CLASSES = (207, 360, 387, 974, 88, 979, 417, 279)
+_NAMES: Names = {**LAYER_NAMES, "norm": "norm", "head": "output"}
 _LONGEST_CAPTION = 5000  # characters: far beyond the token limit, and cleaning is quadratic
 
 
@@ -56,21 +56,24 @@ class TextEncoder(Protocol):
     def features(self, ids: list[int]) -> Tensor: ...
 
 
-def _stored_keys(name: str) -> list[str]:
-    """The checkpoint's tensors that are stacked to make one of the core's."""
-    if not name.startswith("layers."):
-        return ["output.weight" if name == "head.weight" else name]
-    _, index, part, _ = name.split(".")
-    parts = ["feed_forward.w1", "feed_forward.w3"] if part == "gate_up" else [_LAYER_KEYS[part]]
-    return [f"layers.{index}.{stored}.weight" for stored in parts]
+def rotation_table(layout: Layout, head_size: int) -> Tensor:
+    """Row 0 serves every condition slot, and row p + 1 position p.
+
+    Row 0 is zero, not the identity: the model was trained with no queries or keys there.
+    """
+    cells = grid_rotations(layout.rows, layout.columns, head_size)
+    return torch.cat((torch.zeros_like(cells[:1]), cells))
+
+
+def condition_prefix(embeddings: Tensor) -> Prefix:
+    """Condition slots, [tokens, width], placed in that table."""
+    return Prefix(embeddings.float(), torch.zeros(len(embeddings), dtype=torch.int64), 1)
 
 
 def stored_shapes(core: CoreConfig, condition: tuple[int, ...], text: bool) -> Shapes:
     """A checkpoint's shapes, given that of its class table or of its null caption."""
-    shapes: dict[str, tuple[int, ...]] = {"tok_embeddings.weight": (core.vocab_size, core.width)}
-    for name, (rows, *rest) in core.shapes().items():
-        keys = _stored_keys(name)
-        shapes |= dict.fromkeys(keys, (rows // len(keys), *rest))
+    shapes = Keys(core, "layers", _NAMES).shapes()
+    shapes["tok_embeddings.weight"] = (core.vocab_size, core.width)
     if not text:
         return shapes | {CLASS_TABLE: (condition[0], core.width)}
     return shapes | {
@@ -90,65 +93,29 @@ class LlamaGen(Model):
         self._load_tokenizer = canvas.load_tokenizer
 
     def core_weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name in self.core.shapes():
-            parts = [self.checkpoint[key] for key in _stored_keys(name)]
-            yield name, parts[0] if len(parts) == 1 else torch.cat(parts)
+        return Keys(self.core, "layers", _NAMES).read(self.checkpoint)
 
     def embedder(self, layout: Layout) -> Embedder:
         return Embedder(layout, self.checkpoint["tok_embeddings.weight"])
 
     def rotations(self, layout: Layout, prefix_length: int) -> Tensor:
-        # Row 0 serves every condition slot. It is zero, not the identity: the model was trained
-        # with no queries or keys there.
-        cells = grid_rotations(layout.rows, layout.columns, self.core.head_size)
-        return torch.cat((torch.zeros_like(cells[:1]), cells))
+        return rotation_table(layout, self.core.head_size)
 
     def load_tokenizer(self) -> ImageTokenizer:
         return self._load_tokenizer()
 
-    @staticmethod
-    def _prefix(embeddings: Tensor) -> Prefix:
-        return Prefix(embeddings.float(), torch.zeros(len(embeddings), dtype=torch.int64), 1)
 
-
-class ClassLlamaGen(LlamaGen):
-    """One slot holds the class. A negative prompt is a class that replaces the null one."""
+class ClassLlamaGen(LlamaGen, ClassModel):
+    """One slot holds the class."""
 
     defaults = Sampling(guidance_scale=4.0, top_k=2000)
 
     def __init__(self, name: str, checkpoint: Checkpoint, core: CoreConfig, canvas: Canvas) -> None:
         super().__init__(name, checkpoint, core, canvas)
-        self.classes = checkpoint.shapes[CLASS_TABLE][0] - 1  # the last row is the null class
-        self._named = self.classes == imagenet.CLASSES
-        shown = _DEMO_CLASSES if self._named else range(min(self.classes, 8))
-        self.examples = [self.describe(index) for index in shown]
+        self.set_classes(checkpoint.shapes[CLASS_TABLE][0] - 1)
 
-    def condition(self, prompt: Prompt, negative: str | None, layout: Layout) -> Conditioning:
-        wanted = self._class_id(prompt)
-        other = self.classes if negative is None or negative == "" else self._class_id(negative)
-
-        def encode() -> tuple[Prefix, Prefix]:
-            first, second = self.checkpoint.rows(CLASS_TABLE, [wanted, other]).split(1)
-            return self._prefix(first), self._prefix(second)
-
-        return Conditioning(1, encode)
-
-    def describe(self, prompt: str | int) -> str:
-        index = self._class_id(prompt)
-        return imagenet.class_names()[index][0] if self._named else str(index)
-
-    def _class_id(self, prompt: Prompt) -> int:
-        wanted = f"a class id from 0 to {self.classes - 1}"
-        if isinstance(prompt, Tensor):
-            raise VargenError(f"{self.name} takes no prompt_embeds. Give {wanted}.")
-        if isinstance(prompt, str) and re.fullmatch(r"\s*-?\d{1,20}\s*", prompt):
-            prompt = int(prompt)
-        if isinstance(prompt, str) and self._named:
-            return imagenet.find_class(prompt)
-        whole = isinstance(prompt, Integral) and not isinstance(prompt, bool)
-        if not (whole and 0 <= int(prompt) < self.classes):
-            raise VargenError(f"{self.name} has no class {quoted(prompt)}. Give {wanted}.")
-        return int(prompt)
+    def class_prefix(self, index: int) -> Prefix:
+        return condition_prefix(self.checkpoint.rows(CLASS_TABLE, [index]))
 
 
 class TextLlamaGen(LlamaGen):
@@ -217,4 +184,4 @@ class TextLlamaGen(LlamaGen):
         features = caption if isinstance(caption, Tensor) else self.text_encoder.features(caption)
         first, second = self._projections
         hidden = F.gelu(F.linear(features.float(), first), approximate="tanh")
-        return self._prefix(F.linear(hidden, second))
+        return condition_prefix(F.linear(hidden, second))

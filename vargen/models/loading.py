@@ -4,18 +4,45 @@ from __future__ import annotations
 
 import warnings
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from vargen.errors import VargenError, VargenWarning, quoted, unknown
 from vargen.files import read_json
 from vargen.models.base import Model
-from vargen.models.catalog import BUNDLED, CATALOG, MINI_FOLDER, MINI_TYPE, Entry, find_entry
+from vargen.models.catalog import (
+    BUNDLED,
+    CATALOG,
+    MINI_FOLDER,
+    MINI_TYPE,
+    TOKENIZERS,
+    Entry,
+    find_entry,
+)
 from vargen.models.checkpoints import WEIGHT_SUFFIXES, open_checkpoint, weight_files
 from vargen.models.core import CoreConfig
+from vargen.models.origin import Origin
 from vargen.models.sources import Folder, locate
-from vargen.tokenizers.loading import load_tokenizer
+from vargen.tokenizers.loading import holds_tokenizer, load_tokenizer
+from vargen.tokenizers.vqgan import VQ16_SCALE
 
-_FAMILIES = {MINI_TYPE: "mini", "janus": "janus", "multi_modality": "janus", "emu3": "emu3"}
+# By the model_type of a folder's config.json.
+_FAMILIES = {
+    MINI_TYPE: "mini",
+    "janus": "janus",
+    "multi_modality": "janus",
+    "emu3": "emu3",
+    "chameleon": "lumina",
+}
+# By a key that only this family's files have: its module and class.
+_FILE_FAMILIES = {
+    "fake_latent": ("lpd", "LPD"),
+    "target_aware_pos_embed": ("rar", "RAR"),
+    "pos_1LC": ("var", "VAR"),
+    "transformer.pre_emb.weight": ("magvit2", "OpenMagvit2"),
+    "pre_emb.weight": ("magvit2", "OpenMagvit2"),
+}
+_KNOWN = "LlamaGen, LPD, RAR, VAR or Open-MAGVIT2"
 
 
 def load_model(
@@ -31,9 +58,9 @@ def load_model(
     Args:
         source: An alias, a folder, a file, a hub id, or a file on the hub as `owner/name/file`.
             An alias wins over a path of the same name; write `./mini` for the path.
-        size: The picture's side in pixels, for a LlamaGen file whose name does not tell.
-        heads: Attention heads, for a LlamaGen file of an unpublished width.
-        tokenizer: An image tokenizer to use in place of the model's own: a LlamaGen VQ file, or
+        size: The picture's side in pixels, where neither the weights nor their name tell.
+        heads: Attention heads, for an unpublished width in a file that does not record them.
+        tokenizer: An image tokenizer to use in place of the model's own: a checkpoint file, or
             the folder of a diffusers `VQModel`.
         text_encoder: The folder or hub id of the T5 for a LlamaGen text model.
     """
@@ -41,22 +68,20 @@ def load_model(
     name = entry.alias if entry else str(source)
     folder, file = _find(source, entry)
     replacement = None if tokenizer is None else load_tokenizer(tokenizer)
-    model: Model
-    if file is not None:
-        from vargen.models.llamagen_files import open_llamagen
-        from vargen.tokenizers.vqgan import VQ16_SCALE
-
-        scale = VQ16_SCALE if replacement is None else replacement.scale
-        model = open_llamagen(folder, file, name, size, heads, scale, text_encoder)
-    else:
+    origin = Origin(name, folder, file or "", size, heads)
+    if entry is not None:  # before the download
+        _check_published(entry, origin, text_encoder)
+    if file is None:
         for option, value in (("heads", heads), ("text_encoder", text_encoder)):
             if value is not None:
-                raise VargenError(f"{option} is for LlamaGen files only, not {name}. Omit it.")
-        if entry is not None:  # before the download
-            _check_size(size, entry.size, name)
-        model = _open_folder(folder, name)
-        _check_size(size, model.grid[0] * model.scale, name)
+                raise VargenError(f"{option} is for checkpoint files only, not {name}. Omit it.")
+        model = _open_folder(origin)
+    else:
+        scale = VQ16_SCALE if replacement is None else replacement.scale
+        model = _open_file(origin, scale, text_encoder)
+    _check_options(origin, model.grid[0] * model.scale, model.core.heads)
     if replacement is not None:
+        model.adopt(replacement, str(tokenizer))
         _check_codes(len(replacement.code_vectors()), str(tokenizer), model)
         model.tokenizer, model.scale = replacement, replacement.scale
     return model
@@ -101,7 +126,8 @@ def _find(source: str | Path, entry: Entry | None) -> tuple[Folder, str | None]:
         return folder, None if whole and _model_type(folder) in _FAMILIES else file
     if configured:
         return folder, None
-    files = [file.name for file in weight_files(folder.place) if not file.name.startswith("vq_")]
+    tokenizers = ("vq_", *(published.name for published in TOKENIZERS.values()))
+    files = [f.name for f in weight_files(folder.place) if not f.name.startswith(tokenizers)]
     if len(files) != 1:
         held = f"several checkpoints ({', '.join(files[:9])})" if files else "no checkpoint"
         raise VargenError(
@@ -115,18 +141,46 @@ def _model_type(folder: Folder) -> str:
     return str(read_json(folder.file("config.json")).get("model_type") or "")
 
 
-def _open_folder(folder: Folder, name: str) -> Model:
+def _open_file(origin: Origin, scale: int, text_encoder: str | Path | None) -> Model:
+    """A file holds no configuration, so its keys tell its family. `scale` is the tokenizer's."""
+    from vargen.models.llamagen import NULL_CAPTION
+    from vargen.models.llamagen_files import open_llamagen
+
+    checkpoint = open_checkpoint(origin.folder.file(origin.file))
+    if holds_tokenizer(checkpoint):
+        raise VargenError(
+            f"{origin.name} is an image tokenizer, not a generator. Pass it as the tokenizer, and "
+            "a file such as c2i_B_256.pt as the model."
+        )
+    family = next((names for key, names in _FILE_FAMILIES.items() if key in checkpoint), None)
+    if family is None and "tok_embeddings.weight" not in checkpoint:
+        raise checkpoint.refusal(f"a generator of {_KNOWN}")
+    if text_encoder is not None and NULL_CAPTION not in checkpoint:
+        raise VargenError(f"{origin.name} has no text_encoder. Omit it.")
+    model: Model
+    if family is None:
+        model = open_llamagen(origin, checkpoint, scale, text_encoder)
+    else:
+        model = getattr(import_module(f"vargen.models.{family[0]}"), family[1])(origin, checkpoint)
+    for entry in CATALOG.values():
+        if entry.file == origin.file and entry.shape and entry.shape.width == model.core.width:
+            _check_published(entry, origin, text_encoder)
+    return model
+
+
+def _open_folder(origin: Origin) -> Model:
+    folder, name = origin.folder, origin.name
     model_type = _model_type(folder)
     if not model_type:
         raise VargenError(
-            f"The config.json of {name} has no model_type. Restore it, or for LlamaGen name the "
-            "checkpoint file itself."
+            f"The config.json of {name} has no model_type. Restore it, or for {_KNOWN} name "
+            "the checkpoint file itself."
         )
     if model_type not in _FAMILIES:
         fix = (
             "Use emu3-gen, the same model in transformers' layout"
             if model_type == "Emu3"
-            else "vargen runs LlamaGen, Janus-Pro, Emu3 and its own models; see `vargen models`"
+            else "`vargen models` lists the families that vargen runs"
         )
         raise VargenError(f"{name} has the unsupported model_type {quoted(model_type)}. {fix}.")
     if _FAMILIES[model_type] == "mini":
@@ -137,33 +191,48 @@ def _open_folder(folder: Folder, name: str) -> Model:
 
     from vargen.models.emu3 import Emu3
     from vargen.models.janus import open_janus
+    from vargen.models.lumina import open_lumina
     from vargen.models.settings import Settings
     from vargen.models.text import TextTokenizer
 
     config = folder.file("config.json")
+    settings = Settings(read_json(config), str(config))
+    if _FAMILIES[model_type] == "lumina":
+        return open_lumina(origin, settings)
     text = TextTokenizer(folder.file("tokenizer.json"))
     if _FAMILIES[model_type] == "janus" and text.find("<|User|>") is None:
         with suppress(VargenError):  # without that file, transformers spells the roles out too
             text.add_listed(folder.file("special_tokens_map.json"))
     checkpoint = open_checkpoint(folder.weights())
     family = open_janus if _FAMILIES[model_type] == "janus" else Emu3
-    return family(name, Settings(read_json(config), str(config)), checkpoint, text)
+    return family(name, settings, checkpoint, text)
 
 
-def _check_size(size: int | None, own: int, name: str) -> None:
-    if size not in (None, own):
+def _check_published(entry: Entry, origin: Origin, text_encoder: object) -> None:
+    """Options that contradict a published model would load cleanly and draw noise."""
+    _check_options(origin, entry.size, entry.shape.heads if entry.shape and entry.file else None)
+    if text_encoder is not None and entry.prompts == "class":
+        raise VargenError(f"{origin.name} draws classes, so it has no text_encoder. Omit it.")
+
+
+def _check_options(origin: Origin, size: int, heads: int | None) -> None:
+    if origin.size not in (None, size):
         raise VargenError(
-            f"size is for LlamaGen files only, and {name} draws {own} px by default. Omit it; "
-            "height and width choose among the sizes that a model can draw."
+            f"{origin.name} draws {size} px pictures, but size={origin.size} was requested. Omit "
+            "size; height and width choose among the sizes that a model can draw."
+        )
+    if heads is not None and origin.heads not in (None, heads):
+        raise VargenError(
+            f"{origin.name} has {heads} attention heads, not {origin.heads}. Omit heads."
         )
 
 
 def _check_codes(codes: int, source: str, model: Model) -> None:
     message = (
-        f"{source} has {codes} codes, but {model.name} draws {model.core.vocab_size}. "
+        f"{source} has {codes} codes, but {model.name} draws {model.code_count}. "
         "Use the tokenizer that the model was trained with."
     )
-    if codes < model.core.vocab_size:
+    if codes < model.code_count:
         raise VargenError(message)
-    if codes > model.core.vocab_size:
+    if codes > model.code_count:
         warnings.warn(message, VargenWarning, stacklevel=3)

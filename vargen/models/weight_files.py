@@ -33,6 +33,11 @@ _SAFETENSORS_DTYPES = {
 }
 # The levels that LlamaGen's own loader tries, in its order. It never takes `ema`.
 _WRAPPERS = ("model", "module", "state_dict")
+# Lightning saves its callbacks and settings beside the weights. They are skipped, never imported.
+_BOOKKEEPING = re.compile(
+    r"(pytorch_lightning|lightning|omegaconf|pathlib|numpy)\..+"
+    r"|typing\.Any|collections\.defaultdict|builtins\.(dict|list|int|str|float|bool)"
+)
 
 
 class Weight(Protocol):
@@ -73,6 +78,25 @@ class _InMemory:
 
     def read(self, start: int, stop: int) -> Tensor:
         return self.tensor.detach().flatten()[start:stop].clone()
+
+
+class _Skipped:
+    """Unpickles to nothing, in place of an object that no weight depends on."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def _stand_ins(path: Path) -> list[Any]:
+    """For `safe_globals`: something inert under each `_BOOKKEEPING` name that an archive uses."""
+    names = filter(
+        _BOOKKEEPING.fullmatch, torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    )
+    # The unpickler sets items on plain dictionaries only.
+    return [((lambda *_: {}) if name.endswith("defaultdict") else _Skipped, name) for name in names]
 
 
 def index_file(path: Path) -> dict[str, Weight]:
@@ -145,7 +169,8 @@ def _index_pickle(path: Path, zipped: bool) -> dict[str, Weight]:
     try:
         records = _stored_records(path) if zipped else []
         # Training scripts save their command line beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]), path.open("rb") as file:
+        allowed = [argparse.Namespace, *(_stand_ins(path) if zipped else [])]
+        with torch.serialization.safe_globals(allowed), path.open("rb") as file:
             source = path if records else file
             content = torch.load(source, note, weights_only=True, mmap=bool(records))
     except VargenError:

@@ -15,10 +15,12 @@ class ImageTokenizer(nn.Module, ABC):
     Attributes:
         scale: Pixels along the side of one cell.
         multi_scale: Whether an image's codes are a sequence of maps, [tokens], and not one grid.
+        design: Which published tokenizer it is built like, if any.
     """
 
     scale: int
     multi_scale: bool = False
+    design: str = ""
 
     @abstractmethod
     def decode(self, codes: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class DiffusersTokenizer(ImageTokenizer):
         if config.get("_class_name") != "VQModel":
             raise VargenError(
                 f"{path} does not describe a diffusers VQModel. As the tokenizer, name the folder "
-                "of one, or a LlamaGen VQ file."
+                "of one, or a tokenizer's checkpoint file."
             )
         from diffusers import VQModel
 

@@ -43,7 +43,7 @@ def convolve(
     Args:
         kernel: From `convolution_kernel`.
         x: One image, [1, inputs, H, W], best channels last. `inputs` is a multiple of 16.
-        conv: 3x3 with a bias, stride 1 and padding 1.
+        conv: 3x3 with stride 1 and padding 1.
         norm: Without it there is no SiLU either.
         upsample: Whether to double each pixel along both axes.
         onto: Shaped like the result, and not `x`. It may be overwritten.
@@ -59,14 +59,14 @@ def convolve(
         raise ValueError(f"{norm} does not fit {conv}.")
     if onto is not None and onto.shape != (1, outputs, height, width):
         raise ValueError(f"A tensor of shape {tuple(onto.shape)} does not fit the result.")
-    assert conv.bias is not None
-    tensors = {"x": x.permute(0, 2, 3, 1), "weight": conv.weight, "bias": conv.bias}
+    bias = conv.weight.new_zeros(outputs) if conv.bias is None else conv.bias
+    tensors = {"x": x.permute(0, 2, 3, 1), "weight": conv.weight, "bias": bias}
     if norm is not None:
         tensors |= {"norm_weight": norm.weight, "norm_bias": norm.bias}
     padding = -outputs % PANEL
     if padding:
         tensors["weight"] = F.pad(conv.weight, (0, 0, 0, 0, 0, 0, 0, padding))
-        tensors["bias"] = F.pad(conv.bias, (0, padding))
+        tensors["bias"] = F.pad(bias, (0, padding))
     if onto is None:
         tensors["out"] = x.new_empty(1, height, width, outputs + padding)
     else:

@@ -1,0 +1,66 @@
+"""What a checkpoint does not record: where it lies, and which image tokenizer goes with it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vargen.errors import VargenError
+from vargen.models.base import Model
+from vargen.models.catalog import TokenizerFile
+from vargen.models.checkpoints import Checkpoint, open_checkpoint
+from vargen.models.sources import Folder
+from vargen.sampling import check_number
+from vargen.tokenizers.base import ImageTokenizer
+from vargen.tokenizers.loading import open_tokenizer
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model came from, and what the user said of it; see `load_model`.
+
+    Attributes:
+        name: What messages call the model.
+        file: The checkpoint's name in `folder`, unless the whole folder is the model.
+    """
+
+    name: str
+    folder: Folder
+    file: str = ""
+    size: int | None = None
+    heads: int | None = None
+
+    def beside(self, *names: str) -> Path | None:
+        """The first of these files that lies beside a local checkpoint."""
+        place = self.folder.place
+        paths = [place / name for name in names] if isinstance(place, Path) else []
+        return next((path for path in paths if path.is_file()), None)
+
+    def side(self, unit: int) -> int | None:
+        """`size` in units of so many pixels, if it was given."""
+        if self.size is None:
+            return None
+        size = check_number("size", self.size, unit, 4096, whole=True)
+        if size % unit:
+            raise VargenError(f"size must be a multiple of {unit}, such as {size - size % unit}.")
+        return size // unit
+
+    def tokenizer_checkpoint(self, published: TokenizerFile, codes: int) -> Checkpoint:
+        """Find a tokenizer by its published name: beside the model, or else on the hub."""
+        fix = f"Put {published.name} beside the checkpoint, or name the tokenizer (--tokenizer)."
+        if path := self.beside(published.name, published.file):
+            return open_checkpoint(path)
+        if codes != published.codes:
+            raise VargenError(f"No published tokenizer has this model's {codes} codes. {fix}")
+        try:
+            path = Folder(published.repo).file(published.file)
+        except VargenError as error:
+            if isinstance(self.folder.place, str):
+                raise
+            raise VargenError(f"The image tokenizer is missing. {fix} {error}") from error
+        return open_checkpoint(path)
+
+    def tokenizer(self, published: TokenizerFile, model: Model) -> ImageTokenizer:
+        """Read that file, and check that it fits the model."""
+        checkpoint = self.tokenizer_checkpoint(published, model.code_count)
+        return model.adopt(open_tokenizer(checkpoint), checkpoint.source)
