@@ -3,7 +3,11 @@ import json
 import os
 import sys
 import zipfile
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -144,6 +148,25 @@ def test_pickled_code_is_refused_and_never_runs(tmp_path, weights):
     with pytest.raises(VargenError, match=r"pickled code \(\w+\.mkdir\)"):
         open_checkpoint(tmp_path / "a.pt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_what_lightning_saves_beside_the_weights_is_skipped(tmp_path, weights, monkeypatch):
+    built = []
+
+    class Config:
+        def __setstate__(self, state):
+            built.append(state)
+
+    Config.__module__, Config.__qualname__ = "omegaconf", "Config"
+    monkeypatch.setitem(sys.modules, "omegaconf", SimpleNamespace(Config=Config))
+    config = Config()
+    config.cache, config.kinds = defaultdict(dict, a={}), (Any, dict, list, int)
+    callbacks = {Config: {"best": np.float64(0.5), "path": tmp_path}}
+    content = {"state_dict": weights, "hyper_parameters": config, "callbacks": callbacks}
+    torch.save(content, tmp_path / "a.ckpt")
+    checkpoint = open_checkpoint(tmp_path / "a.ckpt")
+    assert all(torch.equal(checkpoint[key], weight) for key, weight in weights.items())
+    assert not built
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])

@@ -11,9 +11,11 @@ import torch
 from family_kit import assert_every_method_runs, save_small_vq
 from PIL import Image
 from small_families import save_family
+from step_kit import TapeRecorder
 
 from vargen import VargenError, VargenPipeline
 from vargen.acceleration import default_method, method_names
+from vargen.engine.graphs import Execution
 from vargen.models.catalog import TOKENIZERS
 
 FAMILIES = {
@@ -89,7 +91,17 @@ def test_16_bits_mostly_draw_the_first_token_of_fp32(small, precision):
     assert (half.flatten(1)[:, 0] == full.flatten(1)[:, 0]).sum() >= 2
 
 
-def test_generate_compare_and_audit(small, vargen):
+@pytest.mark.filterwarnings("error::vargen.errors.VargenWarning")  # no silent fallback
+def test_its_steps_can_be_recorded_as_on_a_gpu(small, monkeypatch):
+    monkeypatch.setattr("vargen.engine.noise.load_kernel", lambda: None)  # a tape cannot see C
+    eager, recorded = (small.load(precision="fp32") for _ in range(2))
+    recorded.network.execution = Execution(recorder=TapeRecorder)
+    method = {"var": "code", "lpd": "locality"}.get(small.family, "exact:window=3")
+    options = {"method": method, "seed": 0, "batch_size": 2, "output_type": "tokens"}
+    assert torch.equal(recorded(PROMPTS, **options).tokens, eager(PROMPTS, **options).tokens)
+
+
+def test_generate_compare_bench_and_audit(small, vargen):
     [line] = vargen("generate", "1", "--json", *small.flags).lines
     side = small.pipe.model.grid[0] * small.pipe.model.scale
     assert Image.open(json.loads(line)["path"]).size == (side, side)
@@ -97,6 +109,9 @@ def test_generate_compare_and_audit(small, vargen):
     vargen("compare", "1", "--output", "sheet.png", *methods, *small.flags)
     assert Path("sheet.png").exists()
     method = "exact:window=4" if FAMILIES[small.family] == "exact" else "ar"
+    quick = ["--num-images", 2, "--features", "none", "--latency-images", 0]
+    vargen("bench", "--method", method, *quick, "--output", "run", *small.flags)
+    assert json.loads(Path("run/report.json").read_text())["rows"][-1]["identical_to_ar"] == 1
     [line] = vargen("audit", "--method", method, "--num-images", 6, "--json", *small.flags).lines
     assert json.loads(line)["p_value"] > 1e-3
 

@@ -29,8 +29,8 @@ def threads():
     torch.set_num_threads(before)
 
 
-def logits(chosen=None, precision="int8"):
-    pipe = toy_pipeline(precision, rows=5, columns=6, head_width=21, head_bias=True, **ODD)
+def logits(chosen=None, precision="int8", **layers):
+    pipe = toy_pipeline(precision, rows=5, columns=6, head_width=21, head_bias=True, **ODD | layers)
     if chosen:
         pipe.network.backend = int8.Int8Backend(pipe.model, chosen)
     return torch.stack(branch_logits(pipe, "bcd", TOKENS))
@@ -83,6 +83,27 @@ def test_logits_are_the_same_bits_on_every_instruction_set_and_thread_count(thre
         threads(count)
         assert torch.equal(logits(), expected)
         assert torch.equal(logits(own_threads), expected)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"layer_norm": True, "bias": True, "activation": "gelu", "input_norm": True},
+        {"qk_norm": "layer", "post_norm": True},
+        {"qk_norm": "unit", "activation": "gelu_tanh", "modulation": "own", "layer_norm": True},
+        {"modulation": "shared"},
+    ],
+    ids=["vit", "post-norm", "modulated", "shared"],
+)
+def test_other_layers_are_close_and_give_the_same_bits_everywhere(layers, threads, monkeypatch):
+    exact, expected = logits(precision="fp32", **layers), logits(**layers)
+    error = expected - exact
+    assert 0 < (error - error.mean(-1, keepdim=True)).std() < 0.1 * exact.std()
+    for name in load_kernel().instruction_sets:
+        assert torch.equal(logits(Kernel(load_kernel().path, name), **layers), expected), name
+    threads(3)
+    monkeypatch.setattr("vargen.engine.teacher.BLOCK", 7)
+    assert torch.equal(logits(**layers), expected)
 
 
 @pytest.mark.parametrize("block", [1, 3, 7])

@@ -220,7 +220,7 @@ def test_models_lists_every_alias(capsys):
 def test_models_shows_what_one_model_knows(capsys, tmp_path):
     assert " 207  golden retriever" in run_models(capsys, "llamagen-l-384")[1]
     assert "LICENSE-MODEL" in run_models(capsys, "janus-pro-1b")[1]
-    config = {"model_type": "vargen-mini", "examples": ["fern"], "subjects": ["fern", "moss"]}
+    config = {"model_type": "vargen-mini", "examples": ["fern", "moss"], "terms": {}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "fern, moss" in run_models(capsys, str(tmp_path))[1]
     code, _, error = run_models(capsys, "emu3")

@@ -114,7 +114,7 @@ def test_greedy_lantern_accepts_near_misses(pipe):
     assert not torch.equal(draw(pipe, "lantern:delta=0.9,k=23", temperature=0).tokens, greedy)
 
 
-@pytest.mark.parametrize("method", [*method_names(), *VARIANTS])
+@pytest.mark.parametrize("method", [*method_names(Toy()), *VARIANTS])
 def test_an_image_does_not_depend_on_its_batch(pipe, method):
     prompts = [*PROMPTS, "ghijk", "a"]
     together = draw(pipe, method, prompts, batch_size=3, top_k=10, top_p=0.9)

@@ -52,7 +52,8 @@ class Toy(Model):
         return sequence_rotations(prefix_length + layout.length, self.core.head_size, 100.0)
 
     def prefix(self, text):
-        return Prefix(self.letters[list(text.encode())], torch.arange(len(text)), len(text))
+        letters = self.letters[list(text.encode())]
+        return Prefix(letters, torch.arange(len(text)), len(text), condition=letters[0])
 
     def condition(self, prompt, negative, layout):
         return Conditioning(len(prompt), lambda: (self.prefix(prompt), self.prefix("_")))
