@@ -117,3 +117,8 @@ def test_a_missing_core_weight_is_refused():
     del model.weights["layers.1.down.weight"]
     with pytest.raises(VargenError, match=r"lacks the weight layers\.1\.down"):
         VargenPipeline(model, device="cpu")("a")
+
+
+def test_an_odd_head_size_is_refused():
+    with pytest.raises(VargenError, match="heads of 7 channels"):
+        VargenPipeline(Toy(head_size=7), device="cpu")

@@ -87,6 +87,11 @@ class Network:
 
     def __init__(self, model: Model, device: torch.device, precision: str) -> None:
         self.model, self.device = model, device
+        if model.core.head_size % 2:  # the back ends take a head's channels in pairs
+            raise VargenError(
+                f"{model.name} has heads of {model.core.head_size} channels, and vargen runs only "
+                "even sizes. Check that this is the right file."
+            )
         self.precision = choose_precision(precision, device)
         check_fits(model.name, model.core, device, self.precision)
         self.execution = Execution.choose(device)
