@@ -91,6 +91,15 @@ def test_16_bits_mostly_draw_the_first_token_of_fp32(small, precision):
     assert (half.flatten(1)[:, 0] == full.flatten(1)[:, 0]).sum() >= 2
 
 
+def test_a_programs_default_dtype_does_not_change_the_picture(small):
+    expected = small.pipe("1", seed=0, output_type="pt").images
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(small.load()("1", seed=0, output_type="pt").images, expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.filterwarnings("error::vargen.errors.VargenWarning")  # no silent fallback
 def test_its_steps_can_be_recorded_as_on_a_gpu(small, monkeypatch):
     monkeypatch.setattr("vargen.engine.noise.load_kernel", lambda: None)  # a tape cannot see C

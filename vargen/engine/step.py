@@ -94,7 +94,8 @@ class Engine:
             self.vectors = torch.zeros(shape, dtype=torch.float32, device=device)
         self.conditions: Tensor | None = None
         if model.core.modulation:
-            self.conditions = torch.zeros(*rows, 1, model.core.width, device=device)
+            shape = (*rows, 1, model.core.width)
+            self.conditions = torch.zeros(shape, dtype=torch.float32, device=device)
         offsets = model.condition_offsets()
         self.condition_offsets = None if offsets is None else offsets.float().to(device)
         sampling = setup.sampling

@@ -229,7 +229,7 @@ class Model(Stack):
         """The guidance scale of the n-th token drawn, float32 [positions]; None if constant."""
         if self.kind != "queries":
             return None
-        return 1 + (scale - 1) * torch.arange(layout.length) / layout.length
+        return 1 + (scale - 1) * torch.arange(layout.length).float() / layout.length
 
     def describe(self, prompt: str | int) -> str:
         """A prompt in words, for file names and CLIP: a class id becomes the class's name."""

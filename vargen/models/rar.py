@@ -131,7 +131,7 @@ class RAR(ClassModel):
         return Prefix(embeddings, torch.arange(2), self.prefix_length, condition=vector)
 
     def guidance_weights(self, layout: Layout, scale: float, power: float | None = None) -> Tensor:
-        progress = (torch.arange(layout.length) / layout.length) ** (power or 0.0)
+        progress = (torch.arange(layout.length).float() / layout.length) ** (power or 0.0)
         return 1 + (scale - 1) * (1 - torch.cos(math.pi * progress)) / 2
 
     def load_tokenizer(self) -> ImageTokenizer:

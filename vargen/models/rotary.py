@@ -17,7 +17,7 @@ def _table(angles: Tensor) -> Tensor:
 
 def no_rotations(length: int, head_size: int) -> Tensor:
     """The identity at every position."""
-    return _table(torch.zeros(length, head_size // 2))
+    return _table(torch.zeros(length, head_size // 2, dtype=torch.float32))
 
 
 def sequence_rotations(length: int, head_size: int, base: float) -> Tensor:

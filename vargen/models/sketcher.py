@@ -9,6 +9,12 @@ from torch import Tensor, nn
 LARGEST_MAP = 16
 
 
+def _table(spread: float, *shape: int) -> nn.Parameter:
+    # Arithmetic on the meta device would import torch's compiler, which takes seconds.
+    table = torch.empty(shape)
+    return nn.Parameter(table if table.is_meta else spread * torch.randn(shape))
+
+
 class Sketcher(nn.Module):
     """Turns a prompt's terms into one vector for each cell.
 
@@ -19,8 +25,8 @@ class Sketcher(nn.Module):
     def __init__(self, terms: int, width: int, grid: int, channels: int) -> None:
         super().__init__()
         self.grid, self.side = grid, min(grid, LARGEST_MAP)
-        self.vectors = nn.Parameter(0.2 * torch.randn(terms, width))
-        self.maps = nn.Parameter(0.02 * torch.randn(terms, channels * self.side**2))
+        self.vectors = _table(0.2, terms, width)
+        self.maps = _table(0.02, terms, channels * self.side**2)
         self.no_prompt = nn.Parameter(torch.zeros(width))
         self.spread = nn.Conv2d(2 * channels, width, 3, padding=1, bias=False)
 
@@ -28,7 +34,7 @@ class Sketcher(nn.Module):
         """Term ids [batch, terms], padded with -1 -> [batch, cells, width]."""
         present = (terms >= 0).unsqueeze(-1)
         count = present.sum(1)
-        share = present / count.clamp(min=1).sqrt().unsqueeze(-1)
+        share = present / count.clamp(min=1).float().sqrt().unsqueeze(-1)
         vector, maps = (
             (F.embedding(terms.clamp(min=0), table) * share).sum(1)
             for table in (self.vectors, self.maps)

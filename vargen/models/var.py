@@ -88,11 +88,11 @@ def _sides(checkpoint: Checkpoint) -> tuple[int, ...]:
         counts = checkpoint["lvl_1L"].unique_consecutive(return_counts=True)[1].tolist()
         known.append(tuple(map(math.isqrt, counts)))
     for sides in known:
-        if sum(side * side for side in sides) == length and sides[0] == 1 < len(sides):
+        if sum(side * side for side in sides) == length and sides[0] == 1 < max(sides) == sides[-1]:
             return sides
     raise VargenError(
         f"{checkpoint.source} has {length} positions, and no lvl_1L that divides them into square "
-        "scales from 1x1. Save the model's whole state dict, with its buffers."
+        "scales that grow from 1x1. Save the model's whole state dict, with its buffers."
     )
 
 
@@ -227,7 +227,7 @@ class VAR(ClassModel):
         return Prefix(vector + self._start, first, 0, condition=vector[0])
 
     def guidance_weights(self, layout: Layout, scale: float, power: float | None = None) -> Tensor:
-        return 1 + (scale - 1) * self.layout().levels() / (len(self.sides) - 1)
+        return 1 + (scale - 1) * self.layout().levels().float() / (len(self.sides) - 1)
 
     def adopt(self, tokenizer: ImageTokenizer, source: str) -> ImageTokenizer:
         super().adopt(tokenizer, source)

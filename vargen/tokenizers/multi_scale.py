@@ -66,11 +66,12 @@ class Pyramid(nn.Module):
         self.sides, full = tuple(sides), sides[-1]
         chosen = choose_smoothers(len(sides), checkpoint.count(SMOOTHERS))
         # Row or column weights for each scale, padded to [full, full].
-        enlargers, shrinkers = torch.zeros(2, len(sides), full, full)
+        eye = torch.eye(full, dtype=torch.float32)
+        enlargers, shrinkers = eye.new_zeros(2, len(sides), full, full)
         for scale, side in enumerate(sides):
-            identity = torch.eye(side)[None, None]
+            identity = eye[None, None, :side, :side]
             enlargers[scale, :, :side] = F.interpolate(identity, (full, side), mode="bicubic")[0, 0]
-            shrinkers[scale, :side] = F.adaptive_avg_pool1d(torch.eye(full), side).T
+            shrinkers[scale, :side] = F.adaptive_avg_pool1d(eye, side).T
         tables = {
             "codebook": checkpoint[CODEBOOK],
             "weights": torch.stack([checkpoint[f"{SMOOTHERS}{i}.weight"] for i in chosen]),
