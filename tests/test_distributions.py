@@ -98,7 +98,9 @@ def test_lossless_with_forced_tokens():
 @pytest.mark.parametrize("method", ["lantern:window=3,delta=0", "lantern++:window=8,lambda=1"])
 def test_drafts_of_another_model_are_lossless_when_not_relaxed(method, monkeypatch):
     pipe, expected = plain()
-    monkeypatch.setattr("vargen.pipeline.load_model", lambda _: Toy(vocab=4, seed=5, layers=1))
+    monkeypatch.setattr(
+        "vargen.pipeline.load_model", lambda *_, **__: Toy(vocab=4, seed=5, layers=1)
+    )
     assert p_value(pipe, f"{method},draft=small", FILTERS, expected) > ALARM
 
 

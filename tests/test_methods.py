@@ -11,13 +11,12 @@ from toy import Toy, toy_pipeline
 
 from vargen import VargenError
 from vargen.acceleration import Trial, method_names
-from vargen.acceleration.decoder import Decoder
 from vargen.acceleration.grouped import Grouped
 from vargen.acceleration.jacobi import COUPLINGS, INITS
 from vargen.acceleration.lantern import Additive, Multiplicative
 from vargen.acceleration.orders import group_sizes, raster_groups
 from vargen.acceleration.trees import Tree, forked, lantern_tree
-from vargen.engine.step import Setup
+from vargen.engine.step import Engine, Setup
 from vargen.tokenizers import neighbours
 
 PROMPTS = ["a", "bcd", "ef"]
@@ -138,15 +137,16 @@ def test_zipar_takes_the_steps_of_the_formula(pipe, lag):
 @pytest.mark.parametrize("lag", [1, 2, 4])
 def test_zipar_logits_equal_an_uncached_pass_under_the_same_mask(monkeypatch, lag, end_of_line):
     pipe = toy_pipeline(rows=4, columns=5, vocab=24, end_of_line=end_of_line)
-    run, seen = Decoder.run, {}
+    forward, seen = Engine.forward, {}
 
-    def record(self, feed):
-        scores = run(self, feed)
+    def record(engine, feed):
+        raw = forward(engine, feed)
+        guided = engine.score(raw, feed.positions + 1).guided
         predicted = (feed.positions[feed.wanted] + 1).tolist()
-        seen.update(zip(predicted, scores.guided[feed.wanted], strict=True))
-        return scores
+        seen.update(zip(predicted, guided[feed.wanted], strict=True))
+        return raw
 
-    monkeypatch.setattr(Decoder, "run", record)
+    monkeypatch.setattr(Engine, "forward", record)
     draw(pipe, f"zipar:window={lag}", "bcd", temperature=0)
     model = oracle.Oracle(pipe.model, "bcd")
     step, state, done = oracle.staggered_step(model, lag), ((), (), (), ()), None
@@ -253,13 +253,13 @@ def test_neighbours_are_found_in_blocks(monkeypatch):
 @pytest.mark.parametrize("method", ["lantern:window=5,delta=0", "lantern++:lambda=1"])
 def test_a_model_that_drafts_for_itself_is_always_right(pipe, monkeypatch, method):
     """This fails if the drafter's cache falls out of step with the committed tokens."""
-    monkeypatch.setattr("vargen.pipeline.load_model", lambda _: pipe.model)
+    monkeypatch.setattr("vargen.pipeline.load_model", lambda *_, **__: pipe.model)
     per_step = 5 if "window" in method else 6
     expected = 1 + math.ceil((pipe.model.layout().length - 1) / per_step)
     assert steps(draw(pipe, f"{method},draft=itself", batch_size=2)) == [expected] * 3
 
 
 def test_a_drafter_needs_the_same_tokenizer(pipe, monkeypatch):
-    monkeypatch.setattr("vargen.pipeline.load_model", lambda _: Toy(4, 5, vocab=23))
+    monkeypatch.setattr("vargen.pipeline.load_model", lambda *_, **__: Toy(4, 5, vocab=23))
     with pytest.raises(VargenError, match="tokenizers differ"):
         draw(pipe, "lantern:draft=other")
