@@ -101,7 +101,7 @@ def test_drafts_of_another_model_are_lossless_when_not_relaxed(method, monkeypat
     monkeypatch.setattr(
         "vargen.pipeline.load_model", lambda *_, **__: Toy(vocab=4, seed=5, layers=1)
     )
-    assert p_value(pipe, f"{method},draft=small", FILTERS, expected) > ALARM
+    assert p_value(pipe, f"{method},draft=small", FILTERS, expected, 2 * SAMPLES) > ALARM
 
 
 def test_the_same_test_catches_a_stale_q(monkeypatch):
