@@ -104,9 +104,9 @@ class Corpus:
         distances = torch.cat([distance for distance, _ in found])
         self.targets = torch.cat([codes.short() for _, codes in found])
         # A patch that no code fits well is shared by several; a flat one keeps its own.
-        self.weights = (-distances / (recipe.softness * (distances[..., :1] + 0.02))).softmax(-1)
+        self.misfits = distances / (distances[..., :1] + 0.02)
 
-    def batch(self, step: int, corruption: float) -> Batch:
+    def batch(self, step: int, corruption: float, softness: float) -> Batch:
         """The batch of one step, with up to `corruption` of each picture's inputs replaced."""
         recipe, count = self.recipe, len(self.pixels)
         size, cells = recipe.batch_size, self.targets.shape[1]
@@ -118,7 +118,8 @@ class Corpus:
 
         others = torch.randint(count, (size,), generator=generator)
         replaced = uniform(size, cells) < corruption * uniform(size, 1).square()
-        targets, weights = self.targets[pictures].long(), self.weights[pictures]
+        targets = self.targets[pictures].long()
+        weights = (-self.misfits[pictures] / softness).softmax(-1)
         picks = torch.multinomial(weights.flatten(0, 1), 1, generator=generator)
         own = targets.gather(-1, picks.view(size, cells, 1)).squeeze(-1)
         inputs = torch.where(replaced, self.targets[others, :, 0].long(), own)

@@ -36,7 +36,9 @@ class Recipe:
         map_channels: Numbers for each cell in a term's map; see `Sketcher`.
         corruption: Largest share of a picture's inputs replaced by another picture's. Without
             this, one wrong token while drawing wrecks all that follows.
-        softness: How far a cell's target spreads over the codes near its patch.
+        softness: How far a cell's target spreads over the codes near its patch. It keeps a model
+            uncertain among codes that look alike, as large models are.
+        early_softness: The same, for the first steps of a transformer that has no parent.
     """
 
     objective: str = "raster"
@@ -45,7 +47,7 @@ class Recipe:
     width: int = 192
     layers: int = 4
     steps: int = 2400
-    decoder_steps: int = 3000
+    decoder_steps: int = 6000
     batch_size: int = 16
     mirror: bool = False
     seed: int = 0
@@ -53,7 +55,8 @@ class Recipe:
     decoder_width: int = 96
     decoder_blocks: int = 4
     corruption: float = 0.4
-    softness: float = 0.3
+    softness: float = 0.7
+    early_softness: float = 0.3
     prompt_dropout: float = 0.1
     word_dropout: float = 0.1
     group_dropout: float = 0.5

@@ -182,6 +182,7 @@ def _inherit(recipe: Recipe, parent: MiniModel) -> Recipe:
         decoder_width=config.tokenizer["width"],
         decoder_blocks=config.tokenizer["blocks"],
         decoder_steps=0,
+        early_softness=recipe.softness,
     )
 
 

@@ -17,6 +17,7 @@ from vargen.training.network import Generator
 
 WARM_UP_STEPS = 30
 DECAY_SHARE = 0.6
+EARLY_SHARE = 0.725
 # The decoder meets a few wrong codes too, and learns to paint over them.
 DECODER_CORRUPTION = 0.06
 
@@ -69,7 +70,9 @@ def generator_stage(network: Generator, corpus: Corpus, compiled: bool) -> Stage
     forward = torch.compile(network) if compiled else network
 
     def loss(step: int) -> Tensor:
-        batch = corpus.batch(step, recipe.corruption)
+        early = step < round(EARLY_SHARE * recipe.steps)
+        softness = recipe.early_softness if early else recipe.softness
+        batch = corpus.batch(step, recipe.corruption, softness)
         tensors = [batch.words, batch.inputs, batch.targets, batch.weights]
         tensors += [corpus.groups(step)] if recipe.objective == "lpd" else []
         return forward(*(tensor.to(device) for tensor in tensors))
@@ -86,7 +89,7 @@ def decoder_stage(tokenizer: PatchTokenizer, corpus: Corpus) -> Stage:
     recipe, device = corpus.recipe, tokenizer.codebook.device
 
     def loss(step: int) -> Tensor:
-        batch = corpus.batch(step, DECODER_CORRUPTION)
+        batch = corpus.batch(step, DECODER_CORRUPTION, recipe.softness)
         decoded = tokenizer.decode(batch.inputs.view(-1, recipe.grid, recipe.grid).to(device))
         return F.smooth_l1_loss(
             decoded, signed(corpus.pixels[batch.pictures].to(device)), beta=0.05
