@@ -56,3 +56,8 @@ def test_a_background_that_training_held_out_works(mini, subject, channel):
     assert BACKGROUNDS[np.argmin(gaps)] == colour
     for image in (held_out, plain):
         assert np.median(image[30:50, 16:48], axis=(0, 1)).argmax() == channel
+
+
+def test_a_word_in_another_script_gets_no_suggestion(mini):
+    with pytest.warns(VargenWarning, match=r"'狐狸', 'rockat' \(nearest: rocket"):
+        mini.stream("fox 狐狸 rockat")

@@ -20,6 +20,7 @@ ARTICLES = frozenset({"a", "an", "the"})
 ENDINGS = (("", ""), ("s", ""), ("es", ""), ("ies", "y"), ("ves", "f"), ("", "s"), ("y", "ies"))
 MOST_WORDS_NAMED = 5
 EXAMPLES_NAMED = 6
+LEAST_LIKENESS = 0.1  # a word that shares no letter with any term has no nearest one
 
 Phrase = tuple[str, ...]
 
@@ -197,7 +198,8 @@ class Vocabulary:
 
     def _describe(self, word: str) -> str:
         choices = sorted({" ".join(phrase) for phrase in self.named})
-        return f"{quoted(word, 30)} (nearest: {', '.join(nearest(word, choices, 3))})"
+        near = ", ".join(nearest(word, choices, 3, LEAST_LIKENESS))
+        return quoted(word, 30) + (f" (nearest: {near})" if near else "")
 
 
 def _some(first: list[str], count: int) -> str:
