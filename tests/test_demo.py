@@ -71,7 +71,7 @@ def pixels(record):
 @pytest.fixture(scope="module")
 def site(mini, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gradio")
-    desk = Desk({"mini": mini, "held": Held(mini.model), "toy": toy_pipeline()})
+    desk = Desk({"mini": mini, "held": Held(mini.model), "toy": toy_pipeline(rows=4, columns=6)})
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRADIO_TEMP_DIR", str(folder))
         with serving(desk) as address:

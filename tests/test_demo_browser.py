@@ -87,18 +87,18 @@ def test_generate_and_download(site, mini, tmp_path):
 
 def test_text_stays_text_in_titles_warnings_and_errors(site):
     tab = open_tab(site, "Generate")
-    prompt = "fox <u>qq</u> \"' ${6*7} {{value}} `"
+    prompt = "fox <q>zz</q> \"' ${6*7} {{value}} `"
     field(tab, "Prompt").fill(prompt)
     field(tab, "Prompt").press("Enter")
     expect(tab.get_by_role("heading", level=2)).to_have_text(prompt)
     expect(tab.get_by_role("status")).to_have_text("Done")
-    expect(tab.get_by_role("alert").first).to_contain_text("'qq'")
+    expect(tab.get_by_role("alert").first).to_contain_text("'zz'")
 
-    field(tab, "Prompt").fill("<u>qq</u>")
+    field(tab, "Prompt").fill("<q>zz</q>")
     tab.get_by_role("button", name="Generate").click()
-    expect(site.page.locator(".toast-body")).to_contain_text("'<u>qq</u>'")
-    expect(tab.locator("[data-state=failed]")).to_contain_text("'<u>qq</u>'")
-    assert site.page.locator("u").count() == 0
+    expect(site.page.locator(".toast-body")).to_contain_text("'<q>zz</q>'")
+    expect(tab.locator("[data-state=failed]")).to_contain_text("'<q>zz</q>'")
+    assert site.page.locator("q").count() == 0
 
 
 def test_the_form_follows_the_model_and_a_drawing_can_be_stopped(site):

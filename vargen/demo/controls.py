@@ -29,7 +29,8 @@ AT_ONCE: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visib
 
 def panel(value: str = "", **options: Any) -> gr.HTML:
     """HTML that `views` rendered."""
-    return gr.HTML(value, **{"apply_default_css": False, "js_on_load": None} | options)
+    bare: dict[str, Any] = {"apply_default_css": False, "js_on_load": None}
+    return gr.HTML(value, **bare | options)
 
 
 class MethodPicker:
