@@ -104,6 +104,13 @@ def test_code_finds_its_second_model_beside_the_first(folder, tmp_path, large, s
         pipe(1, method="code:steps=10", output_type="tokens")
 
 
+def test_a_512_px_model_does_not_take_the_256_px_one_beside_it(folder, tmp_path):
+    shutil.copy(folder / "small.pth", tmp_path / "var_d16.pth")
+    weights = synthetic.state_dict(CASE["shapes"] | {"pos_1LC": [1, 2240, 64]})
+    torch.save(weights, tmp_path / "var_d36.pth")
+    assert load_model(tmp_path / "var_d36.pth").companion is None
+
+
 def test_other_scales_are_read_from_the_buffer(folder):
     shapes = CASE["shapes"] | {"pos_1LC": [1, 14, 64], "lvl_embed.weight": [3, 64]}
     weights, path = synthetic.state_dict(shapes), folder / "short.pth"

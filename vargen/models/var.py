@@ -161,6 +161,8 @@ class VAR(ClassModel):
 
     def _find_companion(self) -> str | None:
         """The refiner that was tuned with this drafter, or else the smallest published model."""
+        if self.sides == SIDES_512:  # the smaller files beside it draw other scales
+            return None
         origin = self.origin
         tuned = re.fullmatch(r"drafter(_\d\.pth)", origin.file)
         file = f"refiner{tuned[1]}" if tuned else str(_SMALLEST.file)
