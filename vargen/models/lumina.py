@@ -43,6 +43,7 @@ _TEMPLATE = "Generate an image of {}x{} according to the following prompt:\n{}<r
 _FIRST_SIZE_WORD = 8800
 _PROMPT_ROOM = 512
 _PREFIXES = {"model.vqmodel.": None, "model.": ""}  # that tokenizer has no decoder
+_SIZE_IN_NAME = re.compile(r"(?<![^\W_])(?:512|768|1024)(?![^\W_])")
 _RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
 
 
@@ -78,8 +79,11 @@ def stored_shapes(backbone: Backbone, shards: int) -> Shapes:
 def open_lumina(origin: Origin, config: Settings) -> Lumina:
     """Settle the size and the text tokenizer, and only then fetch the weights."""
     folder, second = origin.folder, version_of(config) is SECOND
-    place = folder.place.resolve() if isinstance(folder.place, Path) else Path(folder.place)
-    named = re.findall(r"(?<![^\W_])(?:512|768|1024)(?![^\W_])", place.name)
+    place = Path(folder.place)
+    named = _SIZE_IN_NAME.findall(place.name)
+    if not named and isinstance(folder.place, Path):  # a link, or `.`
+        place = place.resolve()
+        named = _SIZE_IN_NAME.findall(place.name)
     if origin.size is None and len(named) != 1 and not second:
         raise VargenError(
             f"The name {place.name} does not tell the size that it was trained at. Give size in "
