@@ -116,7 +116,7 @@ def test_users_text_stays_text(tmp_path, monkeypatch, mini, inception_file, clip
     assert mini.model.name in page.h1.text
     assert page.select(".samples img")[0]["alt"] == prompt
     assert r"\<b\>\|\[x\](y)" in Path("out/report.md").read_text(encoding="utf-8")
-    (row,) = csv.DictReader(Path("out/report.csv").read_text(encoding="utf-8").splitlines())
+    row = next(csv.DictReader(Path("out/report.csv").read_text(encoding="utf-8").splitlines()))
     assert (row["model"][:2], row["reference"]) == ("'=", "'@real")
 
 
@@ -259,6 +259,8 @@ def test_the_imagenet_preset_resizes_floats_and_exports_adms_file(tmp_path, mini
     plan = Plan(preset="imagenet-50k", reference=adm).checked()
     counts = np.bincount(plan.prompt_list([]))
     assert (counts.sum(), len(counts), counts.min() < 50) == (50_000, 1000, True)
+    balanced = Plan(preset="imagenet-50k-balanced", reference=adm).checked()
+    assert (np.bincount(balanced.prompt_list([])).tolist(), balanced.size) == ([50] * 1000, None)
 
     prompt = mini.model.examples[0]
     small = {"prompts": [prompt], "num_images": 2, "features_weights": inception_file}

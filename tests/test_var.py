@@ -10,6 +10,8 @@ from support import branch_logits
 
 from vargen import VargenError, VargenPipeline
 from vargen.acceleration.scales import CollaborativeDecoder
+from vargen.benchmark.plan import Plan
+from vargen.benchmark.run import run_benchmark
 from vargen.models.loading import load_model
 
 CASE, ARRAYS = read_case("var_tiny")
@@ -90,16 +92,21 @@ def test_code_with_one_model_twice_is_plain_sampling(folder):
 
 
 @pytest.mark.parametrize(
-    ("large", "small"), [("var_d30.pth", "var_d16.pth"), ("drafter_7.pth", "refiner_7.pth")]
+    ("large", "small", "steps"),
+    [("var_d30.pth", "var_d16.pth", 8), ("drafter_7.pth", "refiner_7.pth", 7)],
 )
-def test_code_finds_its_second_model_beside_the_first(folder, tmp_path, large, small):
+def test_code_finds_its_second_model_beside_the_first(folder, tmp_path, large, small, steps):
     shutil.copy(folder / "vae_ch160v4096z32.pth", tmp_path)
     shutil.copy(folder / "large.pth", tmp_path / large)
     with pytest.raises(VargenError, match="Name the other, as in code:draft=MODEL"):
         load(tmp_path / large)(1, method="code")
     shutil.copy(folder / "small.pth", tmp_path / small)
     pipe = load(tmp_path / large)
-    assert small in pipe(1, method="code", output_type="tokens").settings[0].method
+    method = pipe(1, method="code", output_type="tokens").settings[0].method
+    assert small in method
+    assert f"steps={steps}," in method
+    plan = Plan(["code"], prompts=[1], features="none", latency_images=0, audit_images=0)
+    assert run_benchmark(pipe, plan, tmp_path / "run")["rows"][1]["method"] == method
     with pytest.raises(VargenError, match="steps must be a whole number from 1 to 9"):
         pipe(1, method="code:steps=10", output_type="tokens")
 

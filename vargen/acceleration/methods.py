@@ -229,7 +229,7 @@ register_method(
         "lossy",
         None,
         {
-            "steps": Option(8, "scales that the larger model draws", (1, 64)),
+            "steps": Option(None, "scales for the larger model; 8, or as it was tuned", (1, 64)),
             "temperature": Option(1.0, "after the filters, on the first 7 scales", (0.01, 100.0)),
             "draft": Option(None, "the other model; by default the family's smallest"),
         },

@@ -185,16 +185,19 @@ class Method:
         return build
 
     def fitted(self, model: Model) -> Method:
-        """`check`, then fill in the model's companion if a second model is needed."""
+        """`check`, then fill in the second model and when it takes over, if one is needed."""
         self.check(model)
-        if not self.kind.needs_draft or self.draft:
+        if not self.kind.needs_draft:
             return self
-        if model.companion is None:
+        if not (self.draft or model.companion):
             raise VargenError(
                 f"{self.name} needs two models, and {model.name} has no smaller one by default. "
                 f"Name the other, as in {self.name}:draft=MODEL."
             )
-        return Method(self.kind, {**self.given, "draft": model.companion})
+        own = {"draft": model.companion, "steps": model.handover}
+        return Method(
+            self.kind, {k: own[k] for k in own if k in self.kind.options} | {**self.given}
+        )
 
     def decoder(self, setup: Setup) -> Decoder:
         """A decoder for one batch."""

@@ -97,11 +97,14 @@ class Preset:
     prompts: str | None
     reference: str | None
     features: str = "inception"
+    balanced: bool = False  # equally many of each class, at the model's own size
 
 
+_ADM_FEATURES = "inception-legacy-tensorflow"
 PRESETS = {
-    "imagenet-50k": Preset(
-        50_000, None, "ADM's VIRTUAL_imagenet256_labeled.npz", "inception-legacy-tensorflow"
+    "imagenet-50k": Preset(50_000, None, "ADM's VIRTUAL_imagenet256_labeled.npz", _ADM_FEATURES),
+    "imagenet-50k-balanced": Preset(
+        50_000, None, "ADM's ImageNet reference of the model's size", _ADM_FEATURES, True
     ),
     "coco-30k": Preset(30_000, "GigaGAN's coco_captions.csv", "COCO's val2014 folder"),
     "coco-val2017": Preset(5000, "COCO's captions_val2017.json", "COCO's val2017 folder"),
@@ -127,11 +130,11 @@ def _with_preset(plan: Plan, name: str) -> Plan:
     plan = replace(plan, num_images=count, features=plan.features or preset.features)
     if preset.prompts:
         return replace(plan, crop=PRESET_SIDE if plan.crop is None else plan.crop)
-    # Uniformly at random, as LlamaGen does, rather than 50 of each.
+    plan = replace(plan, export_npz=True, clip=False)
+    if preset.balanced:
+        return replace(plan, prompts=plan.prompts or list(range(CLASSES)))
     classes = np.random.RandomState(plan.seed % 2**32).randint(CLASSES, size=count).tolist()
-    return replace(
-        plan, prompts=plan.prompts or classes, size=PRESET_SIDE, export_npz=True, clip=False
-    )
+    return replace(plan, prompts=plan.prompts or classes, size=PRESET_SIDE)
 
 
 def expand_methods(texts: Sequence[str], sweeps: Sequence[str] = ()) -> list[Method]:

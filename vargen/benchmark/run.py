@@ -43,8 +43,9 @@ class _Run:
     def __init__(self, studio: Studio, root: Path, ranks: Ranks, progress: Progress) -> None:
         self.studio, self.plan, self.root, self.ranks = studio, studio.plan, root, ranks
         self.progress = progress if ranks.index == 0 else no_progress
-        named = self.plan.methods or [default_method(studio.pipe.model)]
-        self.methods = expand_methods(named, self.plan.sweeps)
+        model = studio.pipe.model
+        expanded = expand_methods(self.plan.methods or [default_method(model)], self.plan.sweeps)
+        self.methods = list({str(m): m for m in (m.fitted(model) for m in expanded)}.values())
         self.settings = studio.settings()
         count, seed = len(studio.prompts), self.plan.seed
         self.shelves = [Shelf(root, folder.folder_name(str(m)), count, seed) for m in self.methods]

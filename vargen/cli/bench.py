@@ -32,7 +32,8 @@ def bench(
     ] = None,
     seed: Annotated[int, typer.Option(help="Image i of every method uses this plus i.")] = 0,
     preset: Annotated[
-        str | None, typer.Option(help="imagenet-50k, coco-30k, coco-val2017 or parti.")
+        str | None,
+        typer.Option(help="imagenet-50k, imagenet-50k-balanced, coco-30k, coco-val2017 or parti."),
     ] = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The run's folder. A run found there is resumed.")

@@ -143,6 +143,7 @@ class Model(Stack):
         prompts_every_position: Whether its prefixes have `vectors`.
         splitter: The second core of a `split` model.
         companion: A smaller model of its family, for a method that needs two.
+        handover: The scales that it draws before that one goes on.
         tokenizer_design: If set, a tokenizer must have this `design` or none, and fit exactly.
     """
 
@@ -156,6 +157,7 @@ class Model(Stack):
     prompts_every_position: bool = False
     splitter: Splitter | None = None
     companion: str | None = None
+    handover: int = 8
     tokenizer_design: str = ""
 
     @property

@@ -157,15 +157,16 @@ class VAR(ClassModel):
             stored_shapes(self.core, self.sides, self.classes, self.latent),
             ignore=("lvl_1L", "attn_bias_for_masking", *buffers),
         )
-        self.companion = self._find_companion()
+        tuned = re.fullmatch(r"drafter_(\d)\.pth", origin.file)
+        self.handover = int(tuned[1]) if tuned else self.handover
+        self.companion = self._find_companion(tuned is not None)
 
-    def _find_companion(self) -> str | None:
+    def _find_companion(self, tuned: bool) -> str | None:
         """The refiner that was tuned with this drafter, or else the smallest published model."""
         if self.sides == SIDES_512:  # the smaller files beside it draw other scales
             return None
         origin = self.origin
-        tuned = re.fullmatch(r"drafter(_\d\.pth)", origin.file)
-        file = f"refiner{tuned[1]}" if tuned else str(_SMALLEST.file)
+        file = f"refiner_{self.handover}.pth" if tuned else str(_SMALLEST.file)
         if file != origin.file and (path := origin.beside(file)):
             return str(path)
         if tuned:
