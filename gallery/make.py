@@ -179,11 +179,11 @@ def sample_prompts(pipe: VargenPipeline, count: int) -> list[str]:
         list(groups[key].terms) if key in groups else [] for key in ("style", "background")
     )
     prompts = []
-    for index, prompt in zip(range(count), itertools.cycle(subjects)):
-        if styles:
-            prompt = f"{styles[index // COLUMNS % len(styles)]} {prompt}"
-        if grounds:
-            prompt += " on " + grounds[index % len(grounds)].removesuffix(" background")
+    for index, subject in zip(range(count), itertools.cycle(subjects)):
+        prompt = f"{styles[index // COLUMNS % len(styles)]} {subject}" if styles else subject
+        if len(grounds) > 1 and index >= COLUMNS:  # the colour that fetch_emoji.py holds out
+            ground = grounds[1 + model.examples.index(subject) % (len(grounds) - 1)]
+            prompt += " on " + ground.removesuffix(" background")
         prompts.append(prompt)
     return prompts
 

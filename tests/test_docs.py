@@ -29,6 +29,19 @@ def test_generate_examples(vargen):
     assert len(list(Path().rglob("*.png"))) == 10
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/methods.md", "docs/mini.md"])
+def test_commands_that_draw_with_the_bundled_models(vargen, page):
+    commands = [
+        shlex.split(line, comments=True)[1:]
+        for block in blocks(page, "sh")
+        for line in re.findall(r"vargen (?:generate|compare) .*", block)
+        if not re.search(r"--model (?!mini)", line)
+    ]
+    for command in commands:
+        vargen(*command)
+    assert len(list(Path().glob("*.png"))) == len(commands) > 0
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
