@@ -47,7 +47,9 @@ def test_any_text_chooses_at_most_one_term_of_a_group(mini, data):
     assert all(len(chosen & set(group.terms)) <= 1 for group in vocabulary.terms.groups.values())
 
 
-@pytest.mark.parametrize(("subject", "channel"), [("red apple", 0), ("cherries", 0), ("frog", 1)])
+@pytest.mark.parametrize(
+    ("subject", "channel"), [("red apple", 0), ("cherries", 0), ("evergreen tree", 1)]
+)
 def test_a_background_that_training_held_out_works(mini, subject, channel):
     colour = BACKGROUNDS[mini.model.examples.index(subject) % 5]  # see scripts/fetch_emoji.py
     prompts = [f"{subject} on {colour}", subject, *(f"bell on {name}" for name in BACKGROUNDS)]
