@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 import torch
 
 from vargen.benchmark.clock import median_seconds
@@ -50,9 +52,11 @@ def time_peer(
     for layer in range(core.layers):
         cache.update(*noise(2, rows, core.kv_heads, context, core.head_size), layer)
     token = torch.zeros(1, 1, dtype=torch.int64, device=device)
+    # transformers 5 renamed this argument, and would ignore an unknown one.
+    name = "cache" if "cache" in inspect.signature(llama.forward).parameters else "past_key_values"
 
     def step() -> None:
-        logits = llama(token.expand(rows, 1), past_key_values=cache, use_cache=True).logits
+        logits = llama(token.expand(rows, 1), use_cache=True, **{name: cache}).logits
         filtered = apply_filters(guide(logits.float()[None], token, sampling), sampling)
         torch.multinomial(filtered[0].softmax(-1), 1, generator=generator)
         cache.crop(-1)
