@@ -35,7 +35,8 @@ INLINE Floats sums_of(const Floats x[LANES]) {
 }
 
 INLINE void dot_panel(const uint8_t *w, const int8_t *a, int64_t stride, int64_t n, int rows,
-                      Ints sums[][2]) {
+                      Ahead *ahead, Ints sums[][2]) {
+    (void)ahead; /* plain C is too slow to wait for memory */
     for (int row = 0; row < rows; row++, a += stride) {
         int32_t sum[PANEL] = {0};
         for (int64_t k = 0; k < n; k += QUAD)

@@ -41,10 +41,10 @@ INLINE Floats sums_of(const Floats x[LANES]) {
 }
 
 INLINE void dot_panel(const uint8_t *w, const int8_t *a, int64_t stride, int64_t n, int rows,
-                      Ints sums[][2]) {
+                      Ahead *ahead, Ints sums[][2]) {
     int32x4_t sum[4][4] = {0};
     for (int64_t k = 0; k < n; k += QUAD, w += QUAD * PANEL) {
-        __builtin_prefetch(w + 2048);
+        fetch_ahead(ahead);
         int8x16_t weights[4];
 #pragma GCC unroll 4
         for (int i = 0; i < 4; i++)

@@ -101,7 +101,7 @@ static void quantise(const float *x, const Matrix *w, int8_t *values, Group *gro
 }
 
 INLINE void multiply_tile(const Matrix *w, const Activations *a, int64_t panel, int64_t first,
-                          int rows, float *out, int accumulate) {
+                          int rows, Ahead *ahead, float *out, int accumulate) {
     int64_t n = w->inputs, groups = group_count(n);
     out += first * w->outputs + panel * PANEL;
     for (int row = 0; row < rows && !accumulate; row++)
@@ -112,7 +112,7 @@ INLINE void multiply_tile(const Matrix *w, const Activations *a, int64_t panel, 
         int64_t k = group * GROUP;
         Ints sums[4][2];
         dot_panel(w->values + (panel * n + k) * PANEL, a->values + first * n + k, n,
-                  least(GROUP, n - k), rows, sums);
+                  least(GROUP, n - k), rows, ahead, sums);
         const float *scales = w->scales + (panel * groups + group) * PANEL;
         __builtin_prefetch(scales + 4 * PANEL);
 #pragma GCC unroll 4
@@ -129,14 +129,21 @@ INLINE void multiply_tile(const Matrix *w, const Activations *a, int64_t panel, 
 
 static void multiply(const Matrix *w, const Activations *a, int64_t first_panel, int64_t end_panel,
                      float *out, int accumulate) {
-    for (int64_t panel = first_panel; panel < end_panel; panel++)
+    /* Only a panel's first tile would read memory, and the others would leave it idle. So all the
+     * tiles together fetch the next panel, at an even pace. */
+    int64_t tiles = (a->rows + 3) / 4, bytes = w->inputs * PANEL;
+    if (!tiles) return;
+    int64_t lead = tiles > 1 ? bytes : 2048, pace = (QUAD * PANEL + tiles - 1) / tiles;
+    for (int64_t panel = first_panel; panel < end_panel; panel++) {
+        Ahead ahead = {(uintptr_t)w->values + panel * bytes + lead, pace};
         for (int64_t row = 0; row < a->rows; row += 4)
             switch (a->rows - row) { /* constant row counts keep the sums in registers */
-            case 1: multiply_tile(w, a, panel, row, 1, out, accumulate); break;
-            case 2: multiply_tile(w, a, panel, row, 2, out, accumulate); break;
-            case 3: multiply_tile(w, a, panel, row, 3, out, accumulate); break;
-            default: multiply_tile(w, a, panel, row, 4, out, accumulate);
+            case 1: multiply_tile(w, a, panel, row, 1, &ahead, out, accumulate); break;
+            case 2: multiply_tile(w, a, panel, row, 2, &ahead, out, accumulate); break;
+            case 3: multiply_tile(w, a, panel, row, 3, &ahead, out, accumulate); break;
+            default: multiply_tile(w, a, panel, row, 4, &ahead, out, accumulate);
             }
+    }
 }
 
 static void rms_norm(const float *x, const float *weight, int64_t n, int64_t width, float eps,

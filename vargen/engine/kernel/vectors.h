@@ -14,6 +14,17 @@ typedef int32_t Ints __attribute__((vector_size(32)));
 typedef uint32_t Bits __attribute__((vector_size(32)));
 typedef int16_t Shorts __attribute__((vector_size(16)));
 
+/* Where to prefetch, and how far that moves each time. It may lie past the end of the weights. */
+typedef struct {
+    uintptr_t address;
+    int64_t pace;
+} Ahead;
+
+INLINE void fetch_ahead(Ahead *ahead) {
+    __builtin_prefetch((const void *)ahead->address);
+    ahead->address += ahead->pace;
+}
+
 INLINE Floats splat(float x) { return (Floats){x, x, x, x, x, x, x, x}; }
 
 INLINE Floats load(const float *from) {

@@ -18,11 +18,11 @@ INLINE Floats sums_of(const Floats x[LANES]) {
 }
 
 INLINE void dot_panel(const uint8_t *w, const int8_t *a, int64_t stride, int64_t n, int rows,
-                      Ints sums[][2]) {
+                      Ahead *ahead, Ints sums[][2]) {
     Ints low[4] = {0}, high[4] = {0};
 #pragma GCC unroll 2
     for (int64_t k = 0; k < n; k += QUAD, w += QUAD * PANEL) {
-        __builtin_prefetch(w + 2048);
+        fetch_ahead(ahead);
         __m256i first = _mm256_loadu_si256((const __m256i *)w);
         __m256i second = _mm256_loadu_si256((const __m256i *)w + 1);
 #pragma GCC unroll 4
