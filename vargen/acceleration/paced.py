@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import platform
+import statistics
 import time
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 
@@ -20,6 +22,7 @@ from vargen.engine.step import Setup
 CPU_WINDOWS = (1, 2, 4, 6, 8, 12, 16, 24, 32)
 GPU_WINDOWS = (1, 8, 32)  # few, as each is captured as a graph of its own
 ROUND = 3  # bursts between decisions
+SETTLED_ROUND = 0.03  # seconds, while the window stays: on a small model, deciding takes its toll
 
 
 def _identity(setup: Setup) -> str:
@@ -51,7 +54,7 @@ class PacedDecoder(SpeculativeDecoder):
             "pacer", identity, lambda: Pacer(windows, StepCosts(identity))
         )
         self.ticks: list[float] = []
-        self.images = 0
+        self.images, self.bursts = 0, ROUND
         self.totals = (0, 0)
 
     def restart(self, row: int, job: Job, first: Scores) -> None:
@@ -60,17 +63,20 @@ class PacedDecoder(SpeculativeDecoder):
 
     def tune(self) -> int:
         self.ticks.append(time.perf_counter())
-        if 1 < len(self.ticks) <= ROUND:
+        if 1 < len(self.ticks) <= self.bursts:
             return self.tree.size
         images = int(self.running.sum())
         totals = (int(self.steps.sum()), int(self.count.sum()))
         steps, tokens = (now - before for now, before in zip(totals, self.totals, strict=True))
-        round_steps = ROUND
+        burst_steps, burst = 1, SETTLED_ROUND
         if len(self.ticks) > 1 and images == self.images:
-            round_steps = steps // images
-            burst = min(b - a for a, b in zip(self.ticks, self.ticks[1:], strict=False))
-            self.pacer.observe(images, self.tree.size, burst * ROUND / round_steps, steps, tokens)
-        window = self.pacer.choose(images, round_steps)
+            burst_steps = steps // (images * self.bursts)
+            burst = statistics.median(b - a for a, b in pairwise(self.ticks))
+            self.pacer.observe(images, self.tree.size, burst / burst_steps, steps, tokens)
+        warming = self.pacer.warming
+        window = self.pacer.choose(images, ROUND * burst_steps)
+        settled = window == self.tree.size and not warming
+        self.bursts = max(ROUND, int(SETTLED_ROUND / burst)) if settled else ROUND
         if window not in self.trees:
             self.trees[window] = Tree(self.shape(window), self.device)
         self.tree, self.images, self.totals = self.trees[window], images, totals

@@ -12,8 +12,10 @@ from vargen.files import cache_folder, check_version, read_json, write_json
 
 FORMAT_VERSION = 1
 PROBING_SHARE = 0.01  # of the time may be lost to checking that the choice still holds
-MEMORY = 80.0  # image steps over which the gain is averaged
-FIRST_SLOPE = 0.5
+WORTH_MEASURING = 1.1  # times the rate of plain sampling
+MEMORY = 250.0  # image steps over which the gain is averaged
+FIRST_SLOPE = 1.4  # hopeful, so that drafting is tried wherever it could pay
+BATCH_MARGIN = 1.25  # by which drafting must promise to win, as it leaves a batch with stragglers
 DRIFT = 1.5  # a cost is saved again once it has changed by this factor
 MOST_GROWTH = 3.0  # from one window to the next, per doubling, in a sound measurement
 
@@ -51,55 +53,77 @@ class StepCosts:
 class Pacer:
     """Picks the window with the most tokens a second. The first of `windows` is 1.
 
-    A step is taken to gain `1 + slope * log2(window)` tokens, which fits Jacobi decoding well, so
-    what is seen at one window says something about all.
+    A step is taken to gain `1 + slope * (sqrt(window) - 1)` tokens, which fits Jacobi decoding
+    well, so what is seen at one window says something about all.
     """
 
     def __init__(self, windows: Sequence[int], costs: StepCosts) -> None:
         self.windows, self.costs = windows, costs
-        self.extra, self.doublings = 4 * FIRST_SLOPE, 4.0  # decaying sums; their ratio is the slope
+        self.extra, self.reach = 2 * FIRST_SLOPE, 2.0  # decaying sums; their ratio is the slope
+        self.unused_steps = 0
         self.credit = 0.0
-        self.direction = 1
+        self.turn = 0  # of the rival that is tried next: wider, narrower, or plain sampling
+        self.last, self.warming = 1, False
 
     def observe(self, images: int, window: int, seconds: float, steps: int, tokens: int) -> None:
         """Record a round: one step's `seconds`, and steps and tokens summed over the images."""
         self.costs.record(images, window, seconds)
         self.credit += PROBING_SHARE * seconds * steps / images
-        if window > 1:
-            kept = math.exp(-steps / MEMORY)
+        self.unused_steps += steps
+        # Plain sampling leaves no drafts, so the round after it understates what a window gains.
+        self.warming, self.last = window > 1 and self.last == 1, window
+        if window > 1 and not self.warming:
+            kept, self.unused_steps = math.exp(-self.unused_steps / MEMORY), 0
             self.extra = self.extra * kept + tokens - steps
-            self.doublings = self.doublings * kept + steps * math.log2(window)
+            self.reach = self.reach * kept + steps * (math.sqrt(window) - 1)
 
     def gain(self, window: int) -> float:
         """The tokens that a step is expected to commit."""
-        return min(window, 1 + self.extra / self.doublings * math.log2(window))
+        return min(window, 1 + self.extra / self.reach * (math.sqrt(window) - 1))
+
+    def rate(self, images: int, window: int, cost: float) -> float:
+        """Tokens a second for each image, as far as they can be counted on."""
+        return self.gain(window) / cost / (BATCH_MARGIN if window > 1 and images > 1 else 1)
 
     def choose(self, images: int, round_steps: int) -> int:
         """The window for the next round of steps."""
+        warming, self.warming = self.warming, False
         costs = self._known_costs(images)
-        rates = [
-            self.gain(window) / cost for window, cost in zip(self.windows, costs, strict=False)
-        ]
+        rates = [self.rate(images, *pair) for pair in zip(self.windows, costs, strict=False)]
         if not rates:
             return 1
         best = rates.index(max(rates))
-        # Climb through unmeasured windows while wider is better and could still win. Drafting has
-        # a fixed cost, so losing to window 1 is no reason to stop.
-        rising = rates[-1] >= 0.95 * max(rates[1:], default=0)
-        promising = self.gain(self.windows[-1]) / costs[-1] > 1.25 * rates[best]
-        if len(costs) < len(self.windows) and rising and (promising or best == len(costs) - 1):
+        if self._unmeasured_rate(images, costs) > max(rates[best], WORTH_MEASURING * rates[0]):
             return self.windows[len(costs)]
-        other = best + self.direction
+        if warming:
+            return self.last
+        other = (best + 1, best - 1, 0)[self.turn % 3]
         if best == 0 and len(rates) > 1:  # the rival of plain sampling need not be its neighbour
             other = rates.index(max(rates[1:]), 1)
         if not 0 <= other < len(costs):
-            self.direction = -self.direction
+            self.turn += 1
             return self.windows[best]
-        loss = round_steps * costs[other] * max(0.1, 1 - rates[other] / rates[best])
-        if self.credit < loss:
+        loss = costs[other] * max(0.1, 1 - rates[other] / rates[best])
+        if best == 0:
+            loss += costs[other] - costs[0]  # the round that warms the drafts
+        if self.credit < round_steps * loss:
             return self.windows[best]
-        self.credit, self.direction = 0.0, -self.direction
+        self.credit, self.turn = 0.0, self.turn + 1
         return self.windows[other]
+
+    def _unmeasured_rate(self, images: int, costs: Sequence[float]) -> float:
+        """The best that a wider window promises, if cost keeps rising in a straight line."""
+        known = len(costs)
+        rise = 0.0  # drafting has a fixed cost, so window 1 says nothing about the line
+        if known > 2:
+            rise = (costs[-1] - costs[1]) / (self.windows[known - 1] - self.windows[1])
+        return max(
+            (
+                self.rate(images, window, costs[-1] + rise * (window - self.windows[known - 1]))
+                for window in self.windows[known:]
+            ),
+            default=0.0,
+        )
 
     def _known_costs(self, images: int) -> list[float]:
         """Of the first windows. One that was disturbed is held down by its neighbours."""
