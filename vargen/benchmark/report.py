@@ -56,6 +56,8 @@ def cost_row(shelf: Shelf, baseline: Shelf) -> Row:
         "identical_to_ar": float(np.mean(own["pixels"] == plain["pixels"])),
     }
     if (timed := shelf.read("latency")) and (plain_timed := baseline.read("latency")):
+        # A resumed run may be timed elsewhere than it was drawn.
+        row["machines"] = sorted({*row["machines"], timed["machine"]})
         row |= flatten({"latency_seconds": Estimate.mean_of(timed["seconds"])})
         row["speedup"] = float(np.mean(plain_timed["seconds"])) / row["latency_seconds"]
     return row
