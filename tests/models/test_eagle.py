@@ -199,6 +199,14 @@ def test_an_alias_is_fetched_from_the_hub(tmp_path, monkeypatch):
             assert pipe.plan(f"lantern:draft={name}").proposer.eagle.core.norm_eps == 1e-6
 
 
+def test_the_named_file_is_loaded_and_not_its_neighbour(tmp_path):
+    pipe, folder = llamagen(tmp_path), save_eagle(tmp_path / "eagle", LLAMAGEN)
+    tuned = {key: x * 2 for key, x in case_weights(LLAMAGEN).items()}
+    torch.save(tuned, folder / "step500.pt")
+    eagle = pipe.plan(f"exact:draft={folder / 'step500.pt'}").proposer.eagle
+    assert torch.equal(eagle.fc()[0], tuned["fc.weight"])
+
+
 def test_a_drafter_of_another_stage_or_family_is_refused(tmp_path):
     pipe = llamagen(tmp_path)
     with pytest.raises(VargenError, match=r"LlamaGen \(t2i2, 32 by 32 cells\).*another model"):

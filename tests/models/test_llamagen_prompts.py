@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conformance import synthetic
-from family_kit import CASES, read_case
+from family_kit import CASES, read_case, save_case, save_text_tokenizer
 
 from vargen import VargenError, VargenWarning
 from vargen.models.conditioning.caption_cleaning import clean_caption
@@ -83,6 +83,26 @@ def test_bad_captions_are_refused(prompt, message):
     model = random_model("llamagen-xl-t2i-256")
     with pytest.raises(VargenError, match=message):
         model.condition(prompt, None, model.layout())
+
+
+def save_t5(folder):
+    from transformers import T5Config, T5EncoderModel
+
+    sizes = {"vocab_size": 300, "d_model": 32, "d_kv": 8, "d_ff": 16, "num_layers": 1}
+    t5 = T5EncoderModel(T5Config(**sizes, num_heads=2)).eval()
+    t5.save_pretrained(folder)
+    save_text_tokenizer(folder, ["<pad>", "</s>"])
+    return t5
+
+
+@torch.no_grad()
+def test_the_named_t5_file_is_loaded_and_not_its_neighbour(tmp_path):
+    t5, path = save_t5(tmp_path / "t5"), save_case("llamagen_t2i_tiny", tmp_path / "t2i.pt")
+    t5.encoder.final_layer_norm.weight *= 2
+    torch.save(t5.state_dict(), tuned := tmp_path / "t5" / "tuned.pt")
+    encoder = load_model(path, size=80, heads=2, text_encoder=tuned).text_encoder
+    expected = t5(input_ids=torch.tensor([[5, 9, 1]])).last_hidden_state[0]
+    torch.testing.assert_close(encoder.features([5, 9, 1]), expected)
 
 
 @pytest.mark.hub
