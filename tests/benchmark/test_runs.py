@@ -271,3 +271,14 @@ def test_a_fine_tune_of_one_layer_or_another_tokenizer_is_noticed_on_torch(tmp_p
     save_file(weights, path)
     with pytest.raises(VargenError, match="weight_files differ"):
         run_benchmark(opened(), plan, run)
+
+
+def test_an_earlier_runs_images_as_reference_give_the_default_kernel_distance(tmp_path, mini):
+    plan = replace(SCORED, methods=["ar"], num_images=4)
+    (default,) = run_benchmark(mini, plan, tmp_path)["rows"]
+    with pytest.warns(VargenWarning, match="same prompts"):
+        given = replace(plan, reference=tmp_path / "images" / "ar.reference")
+        report = run_benchmark(mini, given, tmp_path)
+    assert report["rows"][0]["kid"] == pytest.approx(default["kid"])
+    assert report["rows"][0]["precision"] is None
+    assert any("same prompts" in note for note in report["notes"])

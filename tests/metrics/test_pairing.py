@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
-from vargen.metrics import open_images, pair_captions, pair_prompts, shared_prompts_warning
+from vargen.metrics import open_images, pair_captions, pair_prompts
 from vargen.metrics.dinov2 import load_dinov2
 from vargen.png import read_settings, save_image
 from vargen.prompts import read_captions
@@ -114,19 +114,6 @@ def test_recorded_prompts_win_in_every_format(tmp_path, suffix):
     assert pair_prompts(images, ["red apple", "zebra"]) == ["zebra", "red\xa0apple"]
     with pytest.warns(VargenWarning, match="own prompts are not used.*apple"):
         assert pair_prompts(images, ["pear", "zebra"]) == ["pear", "zebra"]
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs", "warns"), [("ab", "ba", True), ("ab", "cd", False), ("aa", "aa", False)]
-)
-def test_a_reference_drawn_from_the_same_prompts_is_noticed(tmp_path, ours, theirs, warns):
-    for name, prompts in (("ours", ours), ("theirs", theirs)):
-        (tmp_path / name).mkdir()
-        for index, prompt in enumerate(prompts):
-            info = PngImagePlugin.PngInfo()
-            info.add_text("vargen", json.dumps({"prompt": prompt}))
-            Image.new("L", (2, 2)).save(tmp_path / name / f"{index}.png", pnginfo=info)
-    assert bool(shared_prompts_warning(tmp_path / "ours", tmp_path / "theirs")) == warns
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,23 @@
 """Coverage of the errors, by simulation, when a sample and its reference share their prompts."""
 
+import json
+
 import numpy as np
 import pytest
+from evaluation_kit import isolated, run, thumbnail_extractor  # noqa: F401
+from PIL import Image, PngImagePlugin
 
-from vargen.metrics import Cloud, Estimate, kernel_distance, precision_recall
+from vargen.metrics import (
+    Cloud,
+    Estimate,
+    Scorer,
+    Statistics,
+    choice,
+    kernel_distance,
+    open_images,
+    precision_recall,
+    write_adm_npz,
+)
 from vargen.metrics.frechet import paired_frechet_distance
 
 
@@ -66,3 +80,64 @@ def test_the_error_of_a_ratio_over_fixed_prompts_is_its_spread():
         ratios.append(slow.over(fast).given(groups))
     errors = np.sqrt(np.mean([ratio.error**2 for ratio in ratios]))
     assert errors == pytest.approx(np.std([ratio.value for ratio in ratios]), rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*same prompts")
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [((24, 24), (24, 24)), ((24, 24), (96, 24)), ((24, 8), (72, 8)), ((16, 16), (48, 48))],
+)
+def test_a_given_reference_of_the_same_prompts_leaves_the_kernel_distance_at_zero(ours, theirs):
+    """Each set is (images, prompts). The prompts are drawn afresh each time."""
+    random, scorer, found = np.random.default_rng(0), Scorer(thumbnail_extractor()), []
+    for _ in range(200):
+        centres, sets = random.normal(size=(48, 12)), []
+        for count, prompts in (ours, theirs):
+            groups = random.permutation(count) % prompts
+            features = centres[groups] + 0.3 * random.normal(size=(count, 12))
+            sets.append(Statistics("", count, features, prompts=list(map(str, groups))))
+        kernel = scorer.compare(*sets)["kid"]
+        found.append((kernel.value, kernel.error, kernel_distance(*(s.cloud for s in sets)).value))
+    values, errors, plain = np.array(found).T
+    margin = 3 * values.std() / np.sqrt(len(values))
+    assert abs(values.mean()) < margin < -plain.mean() / 2
+    assert np.mean(abs(values) < 2 * errors) > 0.92
+
+
+def drawn(folder, prompts, noise, recorded=True):
+    """Each image is its prompt's own pattern, a little disturbed."""
+    folder.mkdir()
+    for index, prompt in enumerate(prompts):
+        info = PngImagePlugin.PngInfo()
+        info.add_text("vargen", json.dumps({"prompt": prompt}))
+        pixels = np.random.default_rng(ord(prompt)).integers(0, 250, (2, 2, 3), np.uint8) + noise
+        Image.fromarray(pixels).save(folder / f"{index}.png", pnginfo=info if recorded else None)
+    return folder
+
+
+@pytest.mark.parametrize("form", ["folder", "stray", "images.npz", "statistics.npz", "captions"])
+def test_score_knows_shared_prompts_in_every_form(tmp_path, capsys, monkeypatch, form):
+    monkeypatch.setattr(choice, "load_extractor", lambda *_: thumbnail_extractor())
+    ours = drawn(tmp_path / "ours", "abcdefgh", 0, recorded=form != "captions")
+    theirs, options = drawn(tmp_path / "theirs", "hgfedcba", 1), []
+    if form == "stray":
+        Image.open(theirs / "0.png").save(theirs / "8.png")
+    elif form == "images.npz":
+        write_adm_npz(open_images(theirs), theirs := tmp_path / form)
+    elif form == "statistics.npz":
+        run(capsys, "score", theirs, "--save-stats", theirs := tmp_path / form)
+    elif form == "captions":
+        (tmp_path / "p.txt").write_text("\n".join("abcdefgh"))
+        options = ["--prompts", tmp_path / "p.txt", "--no-clip"]
+    _, out, err = run(capsys, "score", ours, "--reference", theirs, "--json", *options)
+    assert json.loads(out)["kid"] == pytest.approx(0, abs=0.015 if form == "stray" else 0.001)
+    assert "precision" not in json.loads(out) and "same prompts" in err
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("abcd", "efgh"), ("aaaa", "aaaa")])
+def test_other_prompts_or_a_single_one_need_no_correction(tmp_path, ours, theirs):
+    scorer = Scorer(thumbnail_extractor())
+    sets = [scorer.read(drawn(tmp_path / str(n), one, n)) for n, one in enumerate((ours, theirs))]
+    scores = scorer.compare(*sets)
+    assert scores["kid"].value == kernel_distance(*(one.cloud for one in sets)).value
+    assert "precision" in scores

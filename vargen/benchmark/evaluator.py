@@ -28,7 +28,7 @@ class Evaluator:
 
     def __init__(self, plan: Plan, device: torch.device, progress: Progress) -> None:
         self._notes: list[str] = []
-        self._progress, self._given = progress, plan.reference
+        self._progress = progress
         self._scorer = self._reference = None
         self._judges: list[metrics.PromptScorer] = []
         if plan.reference is not None:
@@ -66,17 +66,18 @@ class Evaluator:
             protocol = scorer.provenance(len(prompts), reference)
             if warning := metrics.small_sample_warning(len(prompts), reference.count):
                 self._note(warning)
-            given = self._given
-            if given and (warning := metrics.shared_prompts_warning(stores[0].images(), given)):
-                self._note(warning)
         for judge in self._judges:
             protocol |= judge.provenance
-        notes = self._notes + [OWN_REFERENCE_NOTE] * (own_reference is not None)
         for store in stores:
             scores = {}
             if scorer is not None and reference is not None:
-                compare = scorer.compare if own_reference is None else scorer.compare_paired
-                scores = compare(scorer.describe(store.images()), reference)
+                sample = scorer.describe(store.images())
+                if own_reference is not None:
+                    scores = scorer.compare_paired(sample, reference)
+                else:
+                    scores = scorer.compare(sample, reference)
+                    if warning := metrics.shared_prompts_warning(sample, reference):
+                        self._note(warning)
             for judge in self._judges:
                 each = judge.scores(store.images(), prompts, self._progress)
                 scores[judge.key] = metrics.Estimate.mean_of(each)
@@ -85,6 +86,7 @@ class Evaluator:
                 key: [score.value, None if score.influence is None else score.influence.tolist()]
                 for key, score in scores.items()
             }
+            notes = self._notes + [OWN_REFERENCE_NOTE] * (own_reference is not None)
             about = {"count": store.count, "protocol": protocol, "notes": notes}
             store.write("scores", about | {"scores": stored})
 

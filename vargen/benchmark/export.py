@@ -14,7 +14,7 @@ from vargen.benchmark.folder import RunStore
 from vargen.benchmark.manifest import EXPORTS
 from vargen.benchmark.plan import Plan
 from vargen.metrics import write_adm_npz
-from vargen.metrics.arrays import ADM_KEY, array_headers
+from vargen.metrics.arrays import ADM_KEY, PROMPTS_KEY, array_headers
 from vargen.prompts import read_captions
 from vargen.prompts.text import read_text
 from vargen.utils.errors import VargenError, quoted, unknown
@@ -25,13 +25,13 @@ DPG_TILES = 4
 
 
 def export_npz(store: RunStore) -> None:
-    """Write `npz/NAME.npz`, unless it is there and whole."""
+    """Write `npz/NAME.npz`, unless it is there, whole and with its prompts."""
     path = store.root / "npz" / f"{store.name}.npz"
     try:
-        header = array_headers(path).get(ADM_KEY)
+        headers = array_headers(path)
     except VargenError:
-        header = None
-    if header is None or header.shape[0] != store.count:
+        headers = {}
+    if headers.keys() != {ADM_KEY, PROMPTS_KEY} or headers[ADM_KEY].shape[0] != store.count:
         write_adm_npz(store.images(), path)
 
 

@@ -114,7 +114,7 @@ def score(
     for path in sources:
         metrics.check_source(path)
     judges: list[metrics.PromptScorer] = []
-    if wants_clip or wants_hps:
+    if wants_clip or wants_hps or listed:
         captioned, paired = metrics.pair_captions(metrics.open_images(images), listed)
     if wants_clip:
         judges.append(metrics.Clip(clip_model, clip_weights, clip_prefix, device))
@@ -131,10 +131,12 @@ def score(
             if save_stats is not None:
                 metrics.save_statistics(sample, scorer.protocol, save_stats)
                 say(f"Saved the statistics to {save_stats}.")
+            if listed and captioned.count == sample.count and not any(sample.prompts):
+                sample = replace(sample, prompts=paired)
             scores, about = scorer.compare(sample, real), scorer.provenance(sample.count, real)
             if real and (warning := metrics.small_sample_warning(sample.count, real.count)):
                 warnings.warn(warning, VargenWarning, stacklevel=1)
-            if reference and (warning := metrics.shared_prompts_warning(images, reference)):
+            if real and (warning := metrics.shared_prompts_warning(sample, real)):
                 warnings.warn(warning, VargenWarning, stacklevel=1)
         for judge in judges:
             scores[judge.key] = metrics.Estimate.mean_of(judge.scores(captioned, paired, progress))

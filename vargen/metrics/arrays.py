@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from vargen.utils.errors import VargenError, quoted
 
 ADM_KEY = "arr_0"
+PROMPTS_KEY = "vargen_prompts"
 
 
 class Header(NamedTuple):
@@ -72,6 +74,19 @@ def read_array(path: Path, key: str) -> np.ndarray:
     """A whole array. Pickled objects are refused."""
     with open_array(path, key) as file:
         return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def pack_prompts(prompts: Sequence[str | None]) -> np.ndarray | None:
+    """What to store under `PROMPTS_KEY`. An array of strings would pad each to the longest."""
+    return np.array(json.dumps(list(prompts)).encode()) if any(prompts) else None
+
+
+def read_prompts(path: Path) -> list[str | None]:
+    """Each image's prompt, if the file records them."""
+    if PROMPTS_KEY not in array_headers(path):
+        return []
+    with reading(path):
+        return list(json.loads(read_array(path, PROMPTS_KEY).item()))
 
 
 def array_headers(path: Path) -> dict[str, Header]:

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from vargen.metrics.cache import FeatureCache
-from vargen.metrics.sources import ImageSet, Loader
+from vargen.metrics.sources import ImageSet, Loader, recorded_prompt
 from vargen.utils.errors import VargenError
 
 BATCH = 32
@@ -68,8 +68,9 @@ def extract(
     images: ImageSet,
     crop: int | None = None,
     progress: Progress = no_progress,
+    prompts: list[str | None] | None = None,
 ) -> np.ndarray:
-    """The pictures' features, float32 [images, features]."""
+    """The pictures' features, float32 [images, features]. `prompts` gains what each records."""
     cache = FeatureCache(extractor.weights, re.sub(r"[^\w-]", "_", extractor.name)[:60])
     features = np.empty((images.count, extractor.width), np.float32)
     done = 0
@@ -81,6 +82,8 @@ def extract(
             cache.write(fresh)
             known |= fresh
             features[done : done + len(batch)] = [known[key] for key, _ in batch]
+            if prompts is not None:
+                prompts += (recorded_prompt(image) for _, image in batch)
             done += len(batch)
             progress(f"{extractor.name} of {images.name}", done, images.count)
     return features

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from vargen.metrics.estimate import Estimate
 
 NEIGHBOURS = 3
 BLOCK_PAIRS = 2**24  # 64 MB in float32, however many vectors there are
+Groups = tuple[np.ndarray, np.ndarray]  # a label for each vector of two sets, int64 [images]
 
 
 class Cloud:
@@ -46,15 +49,27 @@ class Cloud:
             radii[rows] = block.topk(NEIGHBOURS + 1, largest=False).values[:, -1]
         return radii + 1e-5 * self.norms  # so that rounding cannot put a duplicate outside
 
-    def kernel_means(self, other: Cloud, *, skip_own: bool = False) -> np.ndarray:
-        """Each vector's mean of (x·y/d + 1)³ over `other`, float64 [images]."""
-        sums = torch.empty_like(self.norms, dtype=torch.float64)
+    def kernel_means(
+        self, other: Cloud, *, skip_own: bool = False, skip: Groups | None = None
+    ) -> np.ndarray:
+        """Each vector's mean of (x·y/d + 1)³ over `other`, float64 [images].
+
+        `skip_own` leaves out the pairs of one index, and `skip` those of one label.
+        """
+        labels = [torch.as_tensor(each, device=self.points.device) for each in skip or ()]
+        means = torch.empty_like(self.norms, dtype=torch.float64)
         for rows, products in self._products(other):
             kernel = products.double().div_(self.points.shape[1]).add_(1).pow_(3)
-            if skip_own:
+            skipped: Tensor | int = 0
+            if labels:
+                same = labels[0][rows, None] == labels[1]
+                kernel.masked_fill_(same, 0)
+                skipped = same.count_nonzero(dim=1)
+            elif skip_own:
                 kernel.diagonal(rows.start).zero_()
-            sums[rows] = kernel.sum(dim=1)
-        return sums.cpu().numpy() / (len(other) - skip_own)
+                skipped = 1
+            means[rows] = kernel.sum(dim=1) / (len(other) - skipped)
+        return means.cpu().numpy()
 
     @cached_property
     def own_kernel_means(self) -> np.ndarray:
@@ -62,7 +77,28 @@ class Cloud:
         return self.kernel_means(self, skip_own=True)
 
 
-def kernel_distance(sample: Cloud, reference: Cloud, *, paired: bool = False) -> Estimate:
+def twin_groups(sample: Sequence[str | None], reference: Sequence[str | None]) -> Groups | None:
+    """Labels that join the images of two sets by prompt; None unless two prompts are shared.
+
+    A shared prompt gets as many labels as the set with fewer has images of it. So sets of equal
+    prompts pair one to one, and few pairs are lost even where there are few prompts.
+    """
+    shared = Counter(filter(None, sample)) & Counter(filter(None, reference))
+    if len(shared) < 2:
+        return None
+    labels: dict[object, int] = defaultdict(count().__next__)
+
+    def label(prompts: Sequence[str | None]) -> np.ndarray:
+        seen: dict[str, Iterator[int]] = defaultdict(count)
+        keys = ((p, next(seen[p]) % shared[p]) if p and p in shared else object() for p in prompts)
+        return np.array([labels[key] for key in keys])
+
+    return label(sample), label(reference)
+
+
+def kernel_distance(
+    sample: Cloud, reference: Cloud, *, paired: bool = False, twins: Groups | None = None
+) -> Estimate:
     """KID (Bińkowski et al., 2018): the unbiased MMD² under a cubic kernel. It can be negative.
 
     All pairs count. That is the value which the usual average over random subsets approaches.
@@ -71,14 +107,20 @@ def kernel_distance(sample: Cloud, reference: Cloud, *, paired: bool = False) ->
         paired: Whether vector i of both sets was drawn from one prompt. Those pairs are unusually
             alike, and only the cross term would hold them, so they are left out (Gretton et al.,
             2012, equation 4). The error then covers a fresh draw of both sets.
+        twins: From `twin_groups`, for sets of any order and size. Pairs of one label are left out.
     """
     if paired:
         across = sample.kernel_means(reference, skip_own=True)
         back = reference.kernel_means(sample, skip_own=True)
         terms = sample.own_kernel_means + reference.own_kernel_means - across - back
         return Estimate(float(terms.mean()), 2 * terms)
-    within, across = sample.own_kernel_means, sample.kernel_means(reference)
-    value = within.mean() + reference.own_kernel_means.mean() - 2 * across.mean()
+    across = sample.kernel_means(reference, skip=twins)
+    if twins is None:
+        within, theirs = sample.own_kernel_means, reference.own_kernel_means
+    else:
+        within = sample.kernel_means(sample, skip=(twins[0], twins[0]))
+        theirs = reference.kernel_means(reference, skip=(twins[1], twins[1]))
+    value = within.mean() + theirs.mean() - 2 * across.mean()
     return Estimate(float(value), 2 * (within - across))
 
 

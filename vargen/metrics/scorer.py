@@ -13,9 +13,16 @@ from vargen.metrics.features import MAX_CROP, Progress, extract, no_progress
 from vargen.metrics.frechet import frechet_distance, paired_frechet_distance
 from vargen.metrics.inception import SPATIAL_WIDTH
 from vargen.metrics.inception_score import inception_score
-from vargen.metrics.pairwise import NEIGHBOURS, kernel_distance, precision_recall
+from vargen.metrics.pairwise import (
+    NEIGHBOURS,
+    Groups,
+    kernel_distance,
+    precision_recall,
+    twin_groups,
+)
 from vargen.metrics.sources import ImageSet, open_images
 from vargen.metrics.statistics import Protocol, Statistics, holds_statistics, read_statistics
+from vargen.prompts.text import tidy_prompt
 from vargen.utils.errors import VargenError, VargenWarning
 
 PUBLISHED_SAMPLES = 5000  # the smallest set that papers use: COCO's val2017
@@ -51,11 +58,12 @@ class Scorer:
 
     def describe(self, images: ImageSet) -> Statistics:
         """Extract the features of some pictures."""
-        features = extract(self.extractor, images, self.crop, self.progress)
+        prompts: list[str | None] = []
+        features = extract(self.extractor, images, self.crop, self.progress, prompts)
         spatial, device = None, self.extractor.device
         if self.sfid and self.extractor.spatial is not None:
             spatial = Scorer(self.extractor.spatial, self.crop, self.progress).describe(images)
-        return Statistics(images.name, images.count, features, device=device, spatial=spatial)
+        return Statistics(images.name, images.count, features, None, device, spatial, prompts)
 
     def read(self, path: Path) -> Statistics:
         """The statistics of a folder, a zip, an `.npz` of pictures or a file of statistics."""
@@ -103,7 +111,10 @@ class Scorer:
         return None
 
     def compare(self, sample: Statistics, reference: Statistics | None) -> dict[str, Estimate]:
-        """The metrics that can be had from what is known of the two sets."""
+        """The metrics that can be had from what is known of the two sets.
+
+        Sets that share prompts get no precision and recall: see `shared_prompts_warning`.
+        """
         scores = {}
         if reference is not None:
             whole = sample.features is not None and len(sample.features) == sample.count
@@ -113,8 +124,9 @@ class Scorer:
             if self.sfid:
                 scores |= _sfid(sample, reference)
             if sample.cloud is not None and reference.cloud is not None:
-                scores["kid"] = kernel_distance(sample.cloud, reference.cloud)
-                if min(len(sample.cloud), len(reference.cloud)) > NEIGHBOURS:
+                twins = _twins(sample, reference)
+                scores["kid"] = kernel_distance(sample.cloud, reference.cloud, twins=twins)
+                if twins is None and min(len(sample.cloud), len(reference.cloud)) > NEIGHBOURS:
                     pair = precision_recall(sample.cloud, reference.cloud)
                     scores["precision"], scores["recall"] = pair
         if sample.features is not None and self.extractor.classifier is not None:
@@ -196,23 +208,19 @@ def small_sample_warning(*counts: int | None) -> str | None:
     )
 
 
-def shared_prompts_warning(sample: Path | ImageSet, reference: Path) -> str | None:
-    """What to tell the user if both sets record that they were drawn from the same prompts."""
-    recorded = []
-    for source in (reference, sample):
-        if isinstance(source, Path) and holds_statistics(source):
-            return None
-        images = open_images(source) if isinstance(source, Path) else source
-        if not (prompts := images.recorded_prompts()):
-            return None
-        recorded.append(set(prompts))
-    if len(recorded[0] & recorded[1]) < 2:
+def shared_prompts_warning(sample: Statistics, reference: Statistics) -> str | None:
+    """What to tell the user if both sets are known to be drawn from the same prompts."""
+    if _twins(sample, reference) is None:
         return None
     return (
-        f"{reference} was drawn from the same prompts, so images have near twins: the kernel "
-        "distance comes out too low, and precision and recall too high. `vargen bench` without "
-        "--reference corrects for that."
+        f"{reference.name} was drawn from the same prompts, so images have near twins. The kernel "
+        "distance leaves out those pairs; precision and recall, which they push to 1, are omitted; "
+        "and the Fréchet distance is lower than it would be against other prompts."
     )
+
+
+def _twins(sample: Statistics, reference: Statistics) -> Groups | None:
+    return twin_groups(*([p and tidy_prompt(p) for p in s.prompts] for s in (sample, reference)))
 
 
 def _at_least_two(images: ImageSet) -> ImageSet:

@@ -63,15 +63,19 @@ class ImageSet:
         """The prompts that `vargen generate` wrote into the files, if every one has its own."""
         prompts = []
         for load in self.loaders():
-            info = load().info
-            try:
-                prompt = json.loads(info.get(KEY) or info[DESCRIPTION])["prompt"]
-            except (KeyError, TypeError, json.JSONDecodeError):
+            if (prompt := recorded_prompt(load())) is None:
                 return None
-            if prompt is None:
-                return None
-            prompts.append(str(prompt))
+            prompts.append(prompt)
         return prompts
+
+
+def recorded_prompt(image: Image.Image) -> str | None:
+    """The prompt that vargen wrote into an image's file."""
+    try:
+        prompt = json.loads(image.info.get(KEY) or image.info[DESCRIPTION])["prompt"]
+    except (KeyError, TypeError, ValueError):
+        return None
+    return None if prompt is None else str(prompt)
 
 
 def open_images(path: Path) -> ImageSet:
@@ -127,13 +131,17 @@ def _array_images(path: Path, headers: dict[str, arrays.Header]) -> ImageSet:
             "[images, height, width, 3] in C order. As statistics, save mu and sigma, or feats."
         )
     count, height, width, _ = shape
+    prompts = arrays.read_prompts(path)
 
     def loaders() -> Iterator[Loader]:
         # np.load would hold all 10 GB of a 50,000-image file at once.
         with arrays.open_array(path, key) as file:
             arrays.read_header(file)
-            for _ in range(count):
-                yield Image.frombytes("RGB", (width, height), file.read(height * width * 3)).copy
+            for index in range(count):
+                image = Image.frombytes("RGB", (width, height), file.read(height * width * 3))
+                if len(prompts) == count:
+                    image.info[KEY] = json.dumps({"prompt": prompts[index]})
+                yield image.copy
 
     return ImageSet(str(path), count, loaders)
 
@@ -142,13 +150,15 @@ def write_adm_npz(images: ImageSet, path: Path) -> None:
     """Write pictures of one size as `arr_0`, uint8 [images, height, width, 3], streaming."""
     width, height = size = next(images.loaders())().size
     header = {"descr": "|u1", "fortran_order": False, "shape": (images.count, height, width, 3)}
-    with (
-        atomic_path(path) as scratch,
-        zipfile.ZipFile(scratch, "w") as archive,
-        archive.open(ADM_MEMBER, "w", force_zip64=True) as file,
-    ):
-        np.lib.format.write_array_header_1_0(file, header)
-        for load in images.loaders():
-            if (image := load()).size != size:
-                raise VargenError(f"{images.name} mixes picture sizes. An .npz holds one size.")
-            file.write(image.tobytes())
+    prompts = []
+    with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        with archive.open(ADM_MEMBER, "w", force_zip64=True) as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            for load in images.loaders():
+                if (image := load()).size != size:
+                    raise VargenError(f"{images.name} mixes picture sizes. An .npz holds one size.")
+                file.write(image.tobytes())
+                prompts.append(recorded_prompt(image))
+        if (packed := arrays.pack_prompts(prompts)) is not None:
+            with archive.open(f"{arrays.PROMPTS_KEY}.npy", "w") as file:
+                np.save(file, packed)

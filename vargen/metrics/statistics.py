@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vargen.metrics.arrays import ADM_KEY, Header, array_headers, read_array
+from vargen.metrics.arrays import (
+    ADM_KEY,
+    PROMPTS_KEY,
+    Header,
+    array_headers,
+    pack_prompts,
+    read_array,
+    read_prompts,
+)
 from vargen.metrics.dinov2 import RELEASED_DIGESTS
 from vargen.metrics.frechet import Gaussian
 from vargen.metrics.inception import INCEPTIONS
@@ -46,6 +55,7 @@ class Statistics:
     Attributes:
         count: The pictures behind `gaussian`; None if a file does not say.
         spatial: The same of the features that sFID reads.
+        prompts: What each row of `features` was drawn from, as far as that is known.
     """
 
     name: str
@@ -54,6 +64,7 @@ class Statistics:
     stored: Gaussian | None = None
     device: torch.device | str = "cpu"
     spatial: Statistics | None = None
+    prompts: Sequence[str | None] = ()
 
     @cached_property
     def gaussian(self) -> Gaussian:
@@ -80,6 +91,7 @@ def save_statistics(statistics: Statistics, protocol: Protocol, path: Path) -> N
         "sigma": statistics.gaussian.covariance,
         "samples": statistics.count,
         "feats": statistics.features,
+        PROMPTS_KEY: pack_prompts(statistics.prompts),
     }
     if (spatial := statistics.spatial) is not None:
         arrays |= {"mu_s": spatial.gaussian.mean, "sigma_s": spatial.gaussian.covariance}
@@ -139,7 +151,10 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
     second = None
     if spatial and {"mu_s", "sigma_s"} <= set(headers):
         second = Statistics(str(path), count, None, _read_gaussian(path, "mu_s", "sigma_s"))
-    return Statistics(str(path), count, features, gaussian, spatial=second), protocol
+    prompts = read_prompts(path)
+    prompts = prompts if features is not None and len(prompts) == len(features) else []
+    stored = Statistics(str(path), count, features, gaussian, spatial=second, prompts=prompts)
+    return stored, protocol
 
 
 def _read_gaussian(path: Path, *keys: str) -> Gaussian:
