@@ -61,7 +61,16 @@ COCO = {
         ("a.png z.png", [{"saved": "o/z.png", "text": "Z"}, {"saved": "o/a.png", "text": "A"}]),
         ("a.png z.png", [{"image": {"path": f"{x}.png"}, "text": x.upper()} for x in "za"]),
         ("a.png z.png", [{"images": [f"{x}.png"], "text": x.upper()} for x in "za"]),
-        ("a.png z.png", "prompt\nA\nZ"),
+        ("img_9.png img_10.png", "prompt\nA\nZ"),
+        ("0.png 1.png", "seed,prompt\n17,A\n5,Z"),
+        ("a.png z.png", "uid,caption\nz,Z\na,A"),
+        ("a.png z.png", [{"sha": x, "size": 2, "text": x.upper()} for x in "za"]),
+        ("a.png z.png", "real,fake,caption\nx.jpg,z.png,Z\ny.jpg,a.png,A"),
+        ("a.png z.png", "file,fake,caption\nx.jpg,z.png,Z\ny.jpg,a.png,A"),
+        ("a.png z.png", {"caption": {"z": "Z", "a": "A"}}),
+        ("a.png z.png", {"seed": 1, "prompts": ["Z", "A"], "images": ["z.png", "a.png"]}),
+        ("7.png 31.png", "id,caption\n31.0,Z\n7.0,A"),
+        ("COCO_val2014_007.jpg COCO_val2014_031.jpg", "image_id,caption\n31,Z\n7,A"),
     ],
 )
 def test_captions_find_their_images(pair, files, captions, zipped):
@@ -76,6 +85,11 @@ def test_captions_find_their_images(pair, files, captions, zipped):
         ("a.png", "file,text\na.png,A\na.png,AA", {"a.png": "AA"}, "longest"),
         ("0.png 1.png", "id,text\n1,A\n2,Z", {"0.png": "A", "1.png": "Z"}, "paired in order"),
         ("a.png", "file,text\nz.png,Z", {"a.png": "Z"}, "paired in order"),
+        ("7.png 31.png", "cocoid,text\n31,Z\n7,A", {"7.png": "A", "31.png": "Z"}, "'cocoid'"),
+        ("s0.png s1.png", ",text\n1,Z\n0,A", {"s0.png": "A", "s1.png": "Z"}, "not in order"),
+        ("0.png 1.png", "id,image_id,text\n0,1,Z\n1,0,A", {"0.png": "A", "1.png": "Z"}, "'id'"),
+        ("Z_0.png A_1.png", "prompt\nZ\nA", {"A_1.png": "Z", "Z_0.png": "A"}, "'A_1.png' with 'Z"),
+        ("0.png 1.png", "prompt\n207\nn01440764", {"0.png": "207", "1.png": "n01440764"}, "class"),
         ("a/1.png z/1.png", "file,text\nz/1.png,Z", {"z/1.png": "Z"}, "images.*'a/1.png'"),
         ("1.png z/1.png", "file,text\n1.png,A", {"1.png": "A"}, "images.*'z/1.png'"),
     ],
@@ -107,7 +121,7 @@ def test_an_ambiguous_name_is_refused(pair, files, captions, message):
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
 def test_recorded_prompts_win_in_every_format(tmp_path, suffix):
     settings = read_settings(Path(__file__).parents[1] / "released" / "files" / "fox.jpg")
-    for name, prompt in (("a", "zebra"), ("z", "red\xa0apple")):
+    for name, prompt in (("0", "zebra"), ("1", "red\xa0apple")):
         image = Image.new("RGB", (4, 4))
         save_image(image, tmp_path / f"{name}.{suffix}", replace(settings, prompt=prompt))
     images = open_images(tmp_path)
@@ -133,8 +147,14 @@ def test_a_table_whose_row_numbers_were_sorted_as_text_keeps_its_order(pair):
     assert pair(" ".join(f"{n}.png" for n in range(12)), captions)["2.png"] == "caption 2"
 
 
-def test_lines_that_start_with_a_file_name_get_a_warning(tmp_path):
-    (tmp_path / "c.txt").write_text("b.png|a dog, running\na.png|a cat\n")
+def test_a_column_of_labels_names_no_image(pair):
+    found = pair("0.png 1.png 2.png", "label,text\n1,A\n0,B\n1,C")
+    assert list(found.values()) == ["A", "B", "C"]
+
+
+@pytest.mark.parametrize("start", ["{}.png|", "{}.png ", "{}.jpg: ", "{},"])
+def test_lines_that_start_with_a_file_name_get_a_warning(tmp_path, start):
+    (tmp_path / "c.txt").write_text(f"{start.format(2)}a dog, running\n{start.format(1)}a cat\n")
     with pytest.warns(VargenWarning, match="header"):
         read_captions(tmp_path / "c.txt")
 
@@ -146,6 +166,7 @@ def test_a_caption_file_that_training_does_not_read_is_named(tmp_path):
         captioned_images(tmp_path)
 
 
-def test_a_named_file_of_feature_weights_is_not_swapped_for_another(tmp_path):
-    with pytest.raises(VargenError, match=r"tuned\.safetensors is no folder"):
-        load_dinov2("dinov2-small", tmp_path / "tuned.safetensors", "cpu")
+@pytest.mark.parametrize("name", ["tuned.safetensors", "model.safetensors.tuned"])
+def test_a_named_file_of_feature_weights_is_not_swapped_for_another(tmp_path, name):
+    with pytest.raises(VargenError, match=f"{name} is no folder"):
+        load_dinov2("dinov2-small", tmp_path / name, "cpu")

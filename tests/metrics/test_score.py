@@ -150,7 +150,8 @@ def test_prompts_pair_by_record_or_else_by_place(tmp_path):
     assert (
         pair_prompts(images, None) == pair_prompts(images, ["cat", "dog"]) == ["dog", "cat", "cat"]
     )
-    assert pair_prompts(images, ["x", "y", "z"]) == ["x", "y", "z"]
+    with pytest.warns(VargenWarning, match="not numbered"):
+        assert pair_prompts(images, ["x", "y", "z"]) == ["x", "y", "z"]
     with pytest.raises(VargenError, match="3 images, but there are 2 prompts"):
         pair_prompts(images, ["x", "y"])
 

@@ -98,6 +98,8 @@ def test_nothing_is_guessed(read, name, content, message):
         ("p.txt", "id,prompt\n1,cat", ["id,prompt", "1,cat"], "pass --column"),
         ("p.csv", "By,Ann\nid,prompt\n1,cat\n", ["cat"], "line 2.*for the header"),
         ("p.csv", 'id,prompt\n1,"a\n2,b"\n', ["a\n2,b"], "joins lines 2 to 3"),
+        ("p.csv", "id,prompt,note\n1,a cat, black\n", ["a cat"], "line 2.*cut.*quotes"),
+        ("p.csv", "id,prompt,note\n1,a cat, black,\n", ["a cat"], "line 2.*cut.*quotes"),
         ("p.tsv", 'prompt\n"a\nb"\n', ["a\nb"], "joins lines 2 to 3"),
         ("p.jsonl", '{"prompt": NaN}\n{"prompt": "cat"}', ["cat"], "without text"),
     ],

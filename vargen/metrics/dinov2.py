@@ -26,6 +26,7 @@ from vargen.utils.errors import VargenError
 
 DISTANCE = "FD-DINOv2"
 DINOV2_WIDTHS = {"dinov2-small": 384, "dinov2-large": 1024}
+_FILES = ("model.safetensors", "model.safetensors.index.json", "config.json")
 _IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 # Release 0.1.0 digested transformers' own key names, which differ between 5.0 and 5.27.
@@ -42,9 +43,7 @@ def load_dinov2(name: str, weights: Path | None, device: torch.device) -> Extrac
             repository, ["model.safetensors"], lambda file: _read_dinov2(config, file.parent, width)
         )
     else:
-        if not weights.is_dir() and not weights.name.startswith(
-            ("model.safetensors", "config.json")
-        ):
+        if not weights.is_dir() and weights.name not in _FILES:
             raise VargenError(
                 f"{weights} is no folder, and {name} is read only from a model.safetensors with a "
                 "config.json beside it. Put the weights in a folder under those names."

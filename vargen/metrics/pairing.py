@@ -7,6 +7,8 @@ import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 from vargen.metrics.sources import ImageSet
 from vargen.prompts import Caption
@@ -16,6 +18,9 @@ from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 
 Parts = tuple[str, ...]  # a path, or an id
 Claims = dict[int, list[int]]  # an image -> the captions that name it
+_KNOWN = (*FILE_COLUMNS, *ID_COLUMNS)
+_NUMBER = re.compile(r"[0-9]+(?:\.0)?")  # pandas makes floats of a column with a gap
+_CLASS_ID = re.compile(r"\s*n?\d+\s*")
 
 
 def pair_prompts(images: ImageSet, prompts: Sequence[str] | None) -> list[str]:
@@ -32,13 +37,27 @@ def pair_prompts(images: ImageSet, prompts: Sequence[str] | None) -> list[str]:
     return _in_order(images, prompts)
 
 
-def _in_order(images: ImageSet, prompts: Sequence[str]) -> list[str]:
+def _in_order(images: ImageSet, prompts: Sequence[str], doubt: str = "") -> list[str]:
     if len(prompts) != images.count:
         raise VargenError(
             f"{images.name} holds {images.count} images, but there are {len(prompts)} prompts. "
             "Give one prompt an image, in the order of the file names, or add a file_name column."
         )
+    steps = ({int(b) - int(a) for a, b in pairwise(each)} for each in _numbers(images.files))
+    if not doubt and len(images.files) > 1 and {1} not in steps:
+        doubt = f"The images in {images.name} are not numbered one by one, nor named by captions."
+    if doubt:
+        first = f": {quoted(images.files[0])} with {quoted(prompts[0])}" if images.files else ""
+        fix = "If that is wrong, add a file_name column."
+        _warn(f"{doubt} Captions and images are paired in order{first}. {fix}")
     return list(prompts)
+
+
+def _numbers(files: Sequence[str]) -> list[list[str]]:
+    """The first number in each path, and the last, where those tell the files apart."""
+    found = [re.findall(r"[0-9]{1,100}", "/".join(_stem(file))) for file in files]
+    ends = [[numbers[end] for numbers in found] for end in (0, -1) if all(found)]
+    return [each for each in ends if len(set(map(int, each))) == len(files)]
 
 
 def pair_captions(
@@ -51,30 +70,57 @@ def pair_captions(
     if captions is None:
         return images, pair_prompts(images, None)
     prompts = [caption.prompt for caption in captions]
+    if all(map(_CLASS_ID.fullmatch, prompts)):
+        _warn(f"The captions look like class ids, which mean nothing to CLIP: {some(prompts)}.")
     if (recorded := _recorded(images, prompts)) is not None:
         return images, recorded
-    columns = [c for c in (*FILE_COLUMNS, *ID_COLUMNS) if any(x.names.get(c) for x in captions)]
-    for column in columns if images.files else ():
-        names = [caption.names.get(column, "") for caption in captions]
-        if claims := _claims(images, names, column):
-            _remark(images, names, claims)
-            longest = [max((prompts[at] for at in ats), key=len) for ats in claims.values()]
-            return images.select(list(claims)), longest
-    paired = _in_order(images, prompts)
-    if columns:
-        name = next(filter(None, (caption.names.get(columns[0]) for caption in captions)))
-        _warn(
-            f"The captions' {columns[0]}, such as {quoted(name)}, does not name the images in "
-            f"{images.name}. They are paired in order."
-        )
-    return images, paired
+    filled = dict.fromkeys(key for one in captions for key, name in one.names.items() if name)
+    known = [column for column in _KNOWN if column in filled]
+    columns = {key: [one.names.get(key, "") for one in captions] for key in (*known, *filled)}
+    if images.files and (claims := _best_claims(images, columns)):
+        longest = [max((prompts[at] for at in ats), key=len) for ats in claims.values()]
+        return images.select(list(claims)), longest
+    doubt = ""
+    if known:
+        name = quoted(next(filter(None, columns[known[0]])))
+        doubt = f"The captions' {known[0]}, such as {name}, does not fit {images.name}."
+    return images, _in_order(images, prompts, doubt)
+
+
+def _best_claims(images: ImageSet, columns: dict[str, list[str]]) -> Claims:
+    """By the likeliest column that names the images. Numbers come last: they may fit by chance."""
+    counts = {c: c not in FILE_COLUMNS and _are_numbers(names) for c, names in columns.items()}
+    fits: dict[str, Claims] = {}
+    for column in sorted(columns, key=counts.__getitem__):
+        try:
+            if claims := _claims(images, columns[column], column):
+                fits[column] = claims
+        except VargenError:
+            if column in _KNOWN and not fits:
+                raise
+        if fits.keys() & FILE_COLUMNS:
+            break
+    if not fits:
+        return {}
+    (column, claims), *others = fits.items()
+    by = f"The captions are paired by their column {quoted(column)}"
+    if rivals := [other for other, fit in others if fit != claims and len(fit) >= len(claims)]:
+        _warn(f"{by}, though {some(rivals)} would fit too. Name the right one file_name.")
+    elif counts[column] and column not in _KNOWN and any([at] != x for at, x in claims.items()):
+        _warn(f"{by}, not in order. If its numbers do not name the images, remove it.")
+    _remark(images, columns[column], claims)
+    return claims
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return all(map(_NUMBER.fullmatch, filter(None, names)))
 
 
 def _recorded(images: ImageSet, prompts: Sequence[str] | None) -> list[str] | None:
     recorded = images.recorded_prompts()
     if recorded is None:
         return None
-    if prompts is None and all(prompt.strip().isdecimal() for prompt in recorded):
+    if prompts is None and all(map(_CLASS_ID.fullmatch, recorded)):
         raise VargenError(
             f"The images in {images.name} record class ids, which mean nothing to CLIP. "
             "Pass one caption an image with --prompts FILE."
@@ -102,19 +148,24 @@ def _stem(name: str) -> Parts:
 
 
 def _id(name: str) -> Parts:
-    return tuple(re.sub(r"^0+(?=\d+$)", "", part) for part in _stem(name))
+    return tuple(re.sub(r"^0*(\d+)(?:\.0)?$", r"\1", part) for part in _stem(name))
 
 
 def _claims(images: ImageSet, names: Sequence[str], column: str) -> Claims:
     if column in FILE_COLUMNS:
         # Images that were converted, or drawn after real ones, have another suffix.
         return max(_match(images, names, _path), _match(images, names, _stem), key=len)
-    claims = _match(images, names, _id)
-    # Ids that count from 1 would fit all but one of the files that count from 0, and wrongly.
-    rest = (_id(file)[-1:] for at, file in enumerate(images.files) if at not in claims)
-    whole = len(claims) == images.count or sum(map(len, claims.values())) == len(names)
-    counted = all(name.isdecimal() for name in names)
-    return claims if not counted or (whole and ("0",) not in rest) else {}
+    counted = _are_numbers(names)
+    if counted and column not in _KNOWN and len(set(names)) < len(names):  # labels or sizes
+        return {}
+    for files in [images.files, *(_numbers(images.files) if counted else ())]:
+        claims = _match(replace(images, files=files), names, _id)
+        # Ids that count from 1 would fit all but one of the files that count from 0, and wrongly.
+        rest = (_id(file)[-1:] for at, file in enumerate(files) if at not in claims)
+        whole = len(claims) == images.count or sum(map(len, claims.values())) == len(names)
+        if (column in _KNOWN and not counted) or (whole and not (counted and ("0",) in rest)):
+            return claims
+    return {}
 
 
 def _match(images: ImageSet, names: Sequence[str], split: Callable[[str], Parts]) -> Claims:

@@ -43,8 +43,9 @@ def json_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
             rows = [(f"{place}, {key} {n}", item) for n, item in enumerate(listed, start=1)]
             if all(isinstance(item, dict) and "image_id" in item for item in listed):
                 return _coco(_records(rows, wanted), document.get("images"))
-            if not all(isinstance(x, list) and len(x) == len(listed) for x in document.values()):
-                return _records(rows, wanted)
+            table = {k: x for k, x in document.items() if type(x) is list and len(x) == len(listed)}
+            by_column = len(table) > 1 and has_all(list(table), wanted)
+            return _records(_rows_of(table, wanted, place) if by_column else rows, wanted)
     return _records(_rows_of(document, wanted, place) or items, wanted)
 
 
@@ -87,7 +88,10 @@ def _rows_of(document: dict[str, Any], wanted: Wanted, place: str) -> list[Item]
                 by_key.setdefault(key, {})[column] = cell
         if by_key.keys() == set(numbers := [str(n) for n in range(len(by_key))]):
             by_key = {key: by_key[key] for key in numbers}  # sorted as text, 10 comes before 2
-        rows = [(key, file_among([key]) | _unwrapped(row, wanted)) for key, row in by_key.items()]
+        for key, row in by_key.items():  # pandas' index, which may hold the images' names
+            by_key[key] = file_among([key]) | _unwrapped(row, wanted)
+            by_key[key] |= {"row": key} if isinstance(key, str) else {}
+        rows = list(by_key.items())
     elif all(isinstance(value, dict) for value in values):  # GenAI-Bench and MJHQ-30K
         rows = [(key, {"key": key} | row) for key, row in document.items()]
     elif len(wanted) == 1 and all(map(_ID_OR_FILE.fullmatch, document)):
@@ -122,9 +126,10 @@ def _records(items: Iterable[Item], wanted: Wanted) -> Iterator[Record]:
         names = {}
         if isinstance(value, dict):
             cells = list(value.values())
-            picked = {key: cells[at] for key, at in locate(list(value), wanted, place).items()}
-            naming = {key: cells[at] for key, at in locate_names(tuple(value)).items()}
-            names = {key: str(cell) for key, cell in naming.items() if isinstance(cell, str | int)}
+            columns = locate(list(value), wanted, place)
+            picked = {key: cells[at] for key, at in columns.items()}
+            naming = locate_names(tuple(value), tuple(columns.values())).items()
+            names = {k: str(cells[at]) for k, at in naming if type(cells[at]) in (str, int, float)}
             names = with_file(names, (cell for cell in cells if cell not in picked.values()))
         elif len(wanted) == 1:
             picked = dict.fromkeys(wanted, value)

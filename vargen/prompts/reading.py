@@ -17,13 +17,13 @@ from vargen.utils.errors import VargenError, VargenWarning, few_warnings, quoted
 from vargen.utils.files import find_files, natural_order, user_path
 
 PROMPT_COLUMNS = ("prompt", "caption", "text", "prompts", "captions")
-_LEADING_FILE = re.compile(r"\s*\S+\.(?:png|jpe?g|webp)\s*[,|;#]", re.IGNORECASE)
+_LEADING_FILE = re.compile(r"\s*(?:\S+\.(?:png|jpe?g|webp)\b|\d+[,|;]\D)", re.IGNORECASE)
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 
 
 @dataclass(frozen=True)
 class Caption:
-    """A prompt, with the cells of its row that may name an image: `file_name`, `id` and such."""
+    """A prompt, with the other cells of its row, as any of them may name an image."""
 
     prompt: str
     names: Mapping[str, str] = field(default_factory=dict)
@@ -81,7 +81,7 @@ def _file(source: str | Path, wanted: Wanted, column: str | None) -> Iterable[Re
         message = f"Read each line of {name} as a prompt, though {quoted(lines[0])} looks like"
         warnings.warn(f"{message} a table's header. If so, pass --column NAME.", VargenWarning, 2)
     elif all(_LEADING_FILE.match(line) for line in lines[:20] if line.strip()):
-        message = f"Read each line of {name} as a prompt, though they start with an image's name."
+        message = f"Read each line of {name} as a prompt, though they start with a file or id."
         warnings.warn(f"{message} To pair by it, add a header: file,caption.", VargenWarning, 2)
     return (Record("", {"prompt": line}, {}) for line in lines if tidy_prompt(line))
 

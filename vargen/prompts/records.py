@@ -25,11 +25,11 @@ FILE_COLUMNS = (
     "path",
 )
 ID_COLUMNS = (
-    "key",
-    "id",
     "image_id",
     "img_id",
     "photo_id",
+    "key",
+    "id",
     "item_id",
     "prompt_id",
     "index",
@@ -40,7 +40,7 @@ _IMAGE_FILE = re.compile(r"\w\.(?:png|jpe?g|webp|bmp|tiff?|gif|avif)$", re.IGNOR
 
 
 class Record(NamedTuple):
-    """A row: where it stands in its file, its wanted cells, and its file and id cells."""
+    """A row: where it stands in its file, its wanted cells, and those that may name an image."""
 
     place: str
     cells: dict[str, str]
@@ -94,9 +94,11 @@ def locate(columns: Sequence[str], wanted: Wanted, place: object) -> dict[str, i
 
 
 @lru_cache(maxsize=16)
-def locate_names(columns: tuple[str, ...]) -> dict[str, int]:
-    """Where the file and id columns stand, as far as there are any."""
-    return {n: at[0] for n in (*FILE_COLUMNS, *ID_COLUMNS) if (at := matches(columns, [n]))}
+def locate_names(columns: tuple[str, ...], taken: tuple[int, ...]) -> dict[str, int]:
+    """Where the file and id columns stand, and all others that are not `taken`."""
+    known = {n: at[0] for n in (*FILE_COLUMNS, *ID_COLUMNS) if (at := matches(columns, [n]))}
+    used = {*taken, *known.values()}
+    return {name: at for at, name in enumerate(columns) if at not in used} | known
 
 
 def with_file(names: dict[str, str], cells: Iterable[object]) -> dict[str, str]:

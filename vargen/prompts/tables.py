@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -145,7 +145,7 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     lines = text.split("\n")
     top = _header(lines, wanted, name)
     header, columns = top.cells, locate(top.cells, wanted, name)
-    naming = locate_names(tuple(header))
+    naming = locate_names(tuple(header), tuple(columns.values()))
     delimiter = top.delimiter if len(header) > 1 else "\0"  # typed lists leave commas unquoted
     for start, end, _, cells, valid in rows(lines, top.end, delimiter):
         place = f"{name}, line {start + 1}"
@@ -162,6 +162,8 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
             message = f"{place}: a quote joins lines {start + 1} to {end} into one row."
             fix = "If they are several, remove it."
             warn_sparingly("rows of several lines", place, f"{message} {fix}")
+        if delimiter == "," and ", " not in lines[top.start]:
+            _warn_if_cut(lines[start], cells, columns.values(), place)
         cells += [""] * (len(header) - len(cells))
         yield Record(
             place,
@@ -171,6 +173,14 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
                 (cell for at, cell in enumerate(cells) if at not in columns.values()),
             ),
         )
+
+
+def _warn_if_cut(line: str, cells: Sequence[str], columns: Iterable[int], place: str) -> None:
+    """In a typed row that leaves out its last cells, an unquoted comma still fits the header."""
+    for cell, following in (cells[at : at + 2] for at in columns if at + 1 < len(cells)):
+        if following and not _NUMBER.fullmatch(following) and f"{cell}, {following}" in line:
+            message = f"{place}: a comma may have cut {quoted(cell)} short."
+            warn_sparingly("rows cut at a comma", place, f"{message} If so, put quotes around it.")
 
 
 def _could_be_rows(lines: Sequence[str], cells: Sequence[str], delimiter: str) -> bool:
