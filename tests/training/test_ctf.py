@@ -182,3 +182,8 @@ def test_the_commands_train_and_draw(vargen, data):
     [path] = vargen("generate", "blue square", "--model", "model", "--seed", 0).lines
     red, _, blue = Image.open(path).getpixel((8, 8))
     assert blue - red > 150
+
+
+def test_every_file_of_weights_is_one_that_a_benchmark_watches(run, pipe):
+    files = {path.name for path in run.output.glob("*.safetensors")}
+    assert {path.name for path in pipe.model.weight_files} == files

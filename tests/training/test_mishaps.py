@@ -115,6 +115,10 @@ def test_a_mistake_in_terms_json_is_for_its_author_to_correct(tmp_path, text, me
         ('{"words": ["one"], "words": ["two"]}', "repeats 'words'"),
         ('{"words": ["Day", "day"]}', "no prompt can name: 'Day'"),
         ('{"groups": {"light": {"terms": {"day": {}}, "required": "false"}}}', "true or false"),
+        (
+            '{"groups": {"g": {"terms": {"a1": {"synonyms": ["B1"]}, "b1": {}}}}}',
+            "several terms: 'B1'",
+        ),
     ],
 )
 def test_what_terms_json_says_in_vain_is_warned_of(tmp_path, text, message):

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from vargen.training.run import TrainingRun
 
 LOG_SECONDS = 30.0
-INHERITED = ("size", "codes", "width", "layers", "map_channels", "decoder_steps")
 
 
 @contextmanager
@@ -43,28 +42,26 @@ def deferred_interrupt() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, before)
 
 
-def _parent(source: str, recipe: Recipe) -> MiniModel:
+def _parent(source: str, recipe: Recipe, context: typer.Context) -> MiniModel:
     from vargen.models.catalog import find_entry
     from vargen.models.families.mini import MiniModel
     from vargen.models.loading import load_model
+    from vargen.training.run import inherit
 
-    _refuse_inherited(recipe, INHERITED)
     entry = find_entry(source)
     model = None if entry and entry.repo else load_model(source)  # no download, only to refuse it
     if not isinstance(model, MiniModel):
         raise VargenError(f"{source} was not made by `vargen train`. Use mini, or such a folder.")
-    if model.config.refiner_layers:
-        _refuse_inherited(recipe, ("cluster_size", "refiner_layers"))
+    for name, value in vars(inherit(recipe, model)).items():
+        origin = context.get_parameter_source(name)
+        if value != getattr(recipe, name) and origin and origin.name != "DEFAULT":
+            flag = f"--{name.replace('_', '-')}"
+            raise VargenError(f"--from settles {flag} at {value}. Omit one of the two.")
     return model
 
 
-def _refuse_inherited(recipe: Recipe, names: tuple[str, ...]) -> None:
-    for name in names:
-        if getattr(recipe, name) != getattr(Recipe, name):
-            raise VargenError(f"--from settles --{name.replace('_', '-')}. Omit one of the two.")
-
-
 def train(
+    context: typer.Context,
     data: Annotated[Path, typer.Argument(help="A folder of captioned pictures.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The model folder. A run in it is resumed.")
@@ -128,7 +125,7 @@ def train(
     from vargen.training.run import TrainingRun
     from vargen.utils.devices import choose_device
 
-    parent = None if start is None else _parent(start, recipe)
+    parent = None if start is None else _parent(start, recipe, context)
     chosen = choose_device(device or "auto")
     with locked_folder(output), explained_exhaustion():
         say(f"Reading {data} ...")

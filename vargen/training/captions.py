@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 import unicodedata
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from vargen.models.conditioning.words import Terms, Vocabulary, split_words
 from vargen.prompts import decode_text, read_columns
+from vargen.training.corpus import MAX_CAPTION_WORDS
 from vargen.training.terms_file import TERMS_FILE, read_terms
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
+from vargen.utils.files import find_files
 from vargen.utils.images import find_images
 
 MAX_TERMS = 4096
@@ -20,7 +24,7 @@ TABLES = {
     f"{stem}{suffix}" for stem in ("metadata", "captions") for suffix in (".jsonl", ".csv", ".tsv")
 }
 CAPTION_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".caption"}
-_CAPTION_NAME = re.compile("caption|metadata|label|prompt|annotation", re.IGNORECASE)
+_NO_CAPTIONS = re.compile("terms|config|readme|licen[cs]e|notice", re.IGNORECASE)
 COLUMNS = {
     "file": ("file_name", "filename", "file", "image", "path"),
     "text": ("text", "caption", "prompt"),
@@ -36,24 +40,25 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
     paths = find_images(folder) if folder.is_dir() else []
     if not paths:
         raise VargenError(f"Found no pictures in {folder}. Name a folder of PNG or JPEG files.")
-    written = _tabled_captions(folder, {_key(path) for path in paths})
-    notes = {_key(path.with_suffix("")): path for path in folder.rglob("*.[tT][xX][tT]")}
-    for path in paths:
-        note = notes.get(_key(path.with_suffix(""))) or notes.get(_key(path))
-        if note and _key(path) not in written:
-            written[_key(path)] = decode_text(note.read_bytes(), note)
+    files, named = find_files(folder), _finder(paths)
+    written = _tabled_captions([path for path in files if path.name.lower() in TABLES], named)
+    notes = (path for path in files if path.suffix.lower() == ".txt")
+    for note in sorted(notes, key=lambda path: -len(path.name)):  # a.png.txt before a.txt
+        for path in named(note.with_suffix("")):
+            if path not in written:
+                written[path] = decode_text(note.read_bytes(), note)
     if not written:
-        texts = (path for path in folder.rglob("*") if path.suffix.lower() in CAPTION_SUFFIXES)
-        if unread := sorted(path.name for path in texts if _CAPTION_NAME.search(path.name)):
+        texts = (path for path in files if path.suffix.lower() in CAPTION_SUFFIXES)
+        if unread := [path.name for path in texts if not _NO_CAPTIONS.fullmatch(path.stem)]:
             message = (
                 f"The images' names serve as captions, as {some(unread)} is not read. Instead "
                 "give a metadata.csv or metadata.jsonl, or a .txt file beside each image."
             )
             warnings.warn(message, VargenWarning, stacklevel=2)
-    if written and (bare := [path for path in paths if _key(path) not in written]):
+    if written and (bare := [path for path in paths if path not in written]):
         message = f"{len(bare)} pictures, such as {bare[0]}, have no caption: their names serve."
         warnings.warn(message, VargenWarning, stacklevel=2)
-    pairs = [(path, written.get(_key(path), _name_caption(path))) for path in paths]
+    pairs = [(path, written.get(path, _name_caption(path))) for path in paths]
     for path, caption in pairs:
         if not split_words(caption):
             raise VargenError(
@@ -74,6 +79,16 @@ def list_terms(folder: Path, captions: list[str]) -> Terms:
     return replace(terms, words=terms.words + sorted(word for word, _ in counts.most_common(room)))
 
 
+def mention_unused_terms(folder: Path, kept: Terms, parent: str) -> None:
+    """Warn of a `terms.json` that says what the terms of a parent model do not."""
+    if (path := folder / TERMS_FILE).exists():
+        own = read_terms(path)
+        same = (own.groups, {*own.ignored}) == (kept.groups, {*kept.ignored})
+        if not (same and {*own.words} <= {*kept.words}):
+            message = f"{path} is not used, as --from keeps the terms of {parent}, which differ."
+            warnings.warn(f"{message} Omit --from to learn these.", VargenWarning, stacklevel=2)
+
+
 def known_captions(captions: list[str], terms: Terms, parent: str | None) -> list[str]:
     """The different captions that have a term. Warns of the words that training will not see."""
     vocabulary = Vocabulary("", terms)
@@ -91,6 +106,11 @@ def known_captions(captions: list[str], terms: Terms, parent: str | None) -> lis
         loss = f"; {blank:,} of {len(captions):,} captions have no other word" if blank else ""
         message = f"{cause} them. They are ignored{loss}."
         warnings.warn(message, VargenWarning, stacklevel=2)
+    free = set(terms.words)
+    long = (text for text, one in readings.items() if len(free & {*one.terms}) > MAX_CAPTION_WORDS)
+    if example := next(long, None):
+        message = f"Training sees only the first {MAX_CAPTION_WORDS} different words of a caption."
+        warnings.warn(f"{message} Shorten those like {quoted(example)}.", VargenWarning, 2)
     return [text for text, reading in readings.items() if reading.terms]
 
 
@@ -99,22 +119,41 @@ def _key(path: Path) -> str:
     return unicodedata.normalize("NFC", path.absolute().as_posix()).casefold()
 
 
-def _tabled_captions(folder: Path, pictures: set[str]) -> dict[str, str]:
-    captions: dict[str, str] = {}
-    for table in sorted(path for path in folder.rglob("*") if path.name.lower() in TABLES):
+def _finder(pictures: list[Path]) -> Callable[[Path], list[Path]]:
+    """Finds the pictures of a name, with or without their suffix. The exact spelling wins."""
+    index: dict[Path | str, list[Path]] = {}
+    for path in pictures:
+        for name in (path, path.with_suffix("")):
+            for key in (name.absolute(), _key(name)):
+                index.setdefault(key, []).append(path)
+    return lambda name: index.get(name.absolute()) or index.get(_key(name), [])
+
+
+def _tabled_captions(tables: list[Path], named: Callable[[Path], list[Path]]) -> dict[Path, str]:
+    captions: dict[Path, str] = {}
+    sources: dict[Path, Path] = {}
+    overlaps: set[str] = set()
+    for table in tables:
         for row in read_columns(table, COLUMNS):
-            key = _key(table.parent / row["file"].replace("\\", "/"))
-            if key not in pictures:
+            name = table.parent / row["file"].replace("\\", "/")
+            found = [path for path in named(name) if _key(path) == _key(name)]
+            if len(found) != 1:
                 raise VargenError(
                     f"{table} lists {quoted(row['file'])}, which is not a picture there. "
                     "Correct the row or remove it."
                 )
-            captions[key] = f"{captions.get(key, '')} {row['text']}"
+            [path] = found
+            if sources.setdefault(path, table) != table:
+                overlaps.add(f"{sources[path]} and {table}")
+            captions[path] = f"{captions.get(path, '')} {row['text']}"
+    for pair in sorted(overlaps):
+        message = f"{pair} list the same images, so their captions are joined. Keep one table."
+        warnings.warn(message, VargenWarning, stacklevel=3)
     return captions
 
 
 def _name_caption(path: Path) -> str:
     name = re.sub(r"[\s_-]*\(?\d+\)?$", "", path.stem)
     if name.lower() in ("", "img", "image", "dsc"):
-        name = path.resolve().parent.name
+        name = Path(os.path.abspath(path)).parent.name  # noqa: PTH100 (resolve follows links)
     return re.sub(r"[_-]", " ", name)

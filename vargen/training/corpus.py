@@ -89,8 +89,12 @@ class Corpus:
         """`pixels` are uint8 [pictures, 3, size, size], and have a caption each."""
         self.recipe = recipe
         self.pixels, self.codebook = pixels, codebook
-        vocabulary = Vocabulary("", terms)
-        ids = {text: vocabulary.complete(vocabulary.read(text).terms) for text in set(captions)}
+        vocabulary, free = Vocabulary("", terms), set(terms.words)
+        ids = {}
+        for text in set(captions):
+            named = vocabulary.read(text).terms
+            late = [term for term in named if term in free][MAX_CAPTION_WORDS:]
+            ids[text] = vocabulary.complete([*{*named} - {*late}])
         rows = [ids[text] for text in captions]
         # A group that a prompt may leave open is often left open in training too.
         self.dropout = torch.tensor(
@@ -102,7 +106,7 @@ class Corpus:
             + [recipe.word_dropout] * len(terms.words)
         )
         self.words = torch.nn.utils.rnn.pad_sequence(
-            [torch.tensor(row[:MAX_CAPTION_WORDS] or [-1]) for row in rows], True, -1
+            [torch.tensor(row or [-1]) for row in rows], True, -1
         )
 
     def batch(self, step: int, corruption: float, softness: float) -> Batch:

@@ -13,10 +13,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vargen.models.families.mini import MiniConfig, MiniModel, save_folder
-from vargen.models.families.mini_ctf import REFINER_FILE
+from vargen.models.families.mini import REFINER_FILE, MiniConfig, MiniModel, save_folder
 from vargen.tokenizers.patches import PatchTokenizer
-from vargen.training.captions import captioned_images, known_captions, list_terms
+from vargen.training.captions import (
+    captioned_images,
+    known_captions,
+    list_terms,
+    mention_unused_terms,
+)
 from vargen.training.clusters import cluster_order
 from vargen.training.corpus import Corpus, fit_codebook, views
 from vargen.training.ctf import CodeRefiner, LabelGenerator
@@ -56,7 +60,7 @@ class TrainingRun:
         parent: MiniModel | None = None,
     ) -> None:
         """A `parent` gives its sizes and first weights, and for good its words and tokenizer."""
-        recipe = recipe if parent is None else _inherit(recipe, parent)
+        recipe = recipe if parent is None else inherit(recipe, parent)
         saved = read_state(output)
         if saved and recipe.guidance_scale is None:
             recipe = dataclasses.replace(recipe, guidance_scale=saved["settings"]["guidance_scale"])
@@ -72,16 +76,18 @@ class TrainingRun:
         digest = hashlib.sha256(pixels.numpy().data)
         digest.update(texts.encode())
         self.settings = dataclasses.asdict(recipe) | {"data": digest.hexdigest()[:16]}
+        codebook = torch.zeros(recipe.codes, 3 * PATCH**2)
+        self.corpus = Corpus(pixels, self.captions, self.terms, codebook, recipe)
+        self.settings["terms"] = _digest(self.corpus.words, self.corpus.dropout)
         if parent is not None:
-            self.settings["parent"] = _digest(parent)
+            self.settings["parent"] = _digest(parent.tables["codes"])
+            mention_unused_terms(data, self.terms, parent.name)
         if saved:
             check_same_run(output, saved["settings"], self.settings)
-            codebook = torch.zeros(recipe.codes, 3 * PATCH**2)
             with intact(output):
                 codebook.copy_(saved["decoder"]["network"]["codebook"])
         else:
-            codebook = _first_codebook(pixels, recipe, parent)
-        self.corpus = Corpus(pixels, self.captions, self.terms, codebook, recipe)
+            codebook.copy_(_first_codebook(pixels, recipe, parent))
         self.tokenizer_shape = {
             "codes": recipe.codes,
             "scale": PATCH,
@@ -164,7 +170,8 @@ def _first_codebook(pixels: Tensor, recipe: Recipe, parent: MiniModel | None) ->
     return codebook[cluster_order(codebook, recipe.labels, generator)]
 
 
-def _inherit(recipe: Recipe, parent: MiniModel) -> Recipe:
+def inherit(recipe: Recipe, parent: MiniModel) -> Recipe:
+    """The recipe with all that a parent model settles."""
     config = parent.config
     if config.refiner_layers:
         if recipe.objective != "ctf":
@@ -189,8 +196,8 @@ def _inherit(recipe: Recipe, parent: MiniModel) -> Recipe:
     )
 
 
-def _digest(parent: MiniModel) -> str:
-    return hashlib.sha256(parent.tables["codes"].numpy().tobytes()).hexdigest()[:16]
+def _digest(*tensors: Tensor) -> str:
+    return hashlib.sha256(b"".join(x.numpy().tobytes() for x in tensors)).hexdigest()[:16]
 
 
 def _load_pictures(folder: Path, recipe: Recipe) -> tuple[Tensor, list[str]]:

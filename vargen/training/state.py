@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from vargen.training.recipe import Recipe
+from vargen.training.terms_file import TERMS_FILE
 from vargen.utils.devices import is_out_of_memory
 from vargen.utils.errors import VargenError
 from vargen.utils.files import check_version, is_unused, write_bytes
@@ -67,8 +68,11 @@ def check_same_run(folder: Path, saved: dict[str, Any], settings: dict[str, Any]
     changes = [
         names.get(key, f"{key}={saved.get(key)}")
         for key in settings | saved
-        if key not in EXTENSIBLE and saved.get(key) != settings.get(key)
+        if key not in (*EXTENSIBLE, "terms") and saved.get(key) != settings.get(key)
     ]
+    # How the captions are read follows from most of the rest. Earlier releases did not record it.
+    if not changes and saved.get("terms") not in (None, settings["terms"]):
+        changes = [f"another {TERMS_FILE}"]
     if changes:
         raise VargenError(
             f"{folder} holds a run with {', '.join(changes)}. Repeat its settings to "

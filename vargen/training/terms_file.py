@@ -57,4 +57,13 @@ def read_terms(path: Path) -> Terms:
     reached = {tuple(split_words(name)): name for name in terms.names if split_words(name)}
     if lost := sorted(set(terms.names) - set(reached.values())):
         warn(f"has terms that no prompt can name: {some(lost)}. Case and punctuation do not count")
+    shared = [
+        synonym
+        for group in terms.groups.values()
+        for term, names in group.terms.items()
+        for synonym in names.get("synonyms", ())
+        if reached.setdefault(tuple(split_words(synonym)), term) != term
+    ]
+    if shared:
+        warn(f"gives one name to several terms: {some(shared)}. It chooses only one of them")
     return terms

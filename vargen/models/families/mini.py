@@ -36,6 +36,7 @@ CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 WORDS_FILE = "words.safetensors"
 TOKENIZER_FILE = "tokenizer.safetensors"
+REFINER_FILE = "refiner.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -213,9 +214,13 @@ def open_folder(origin: Origin, _: Settings) -> MiniModel:
     config = MiniConfig.read(folder.file(CONFIG_FILE))
     borrows = Path(folder.place).resolve().parent == BUNDLED and not folder.at_hand(WORDS_FILE)
     checkpoint = open_checkpoint(folder.file(origin.file or WEIGHTS_FILE))
+    shared = Folder(MINI_FOLDER) if borrows else folder
+    # Training goes on to the other networks after the transformer, so its file alone tells little.
+    others = (WORDS_FILE, TOKENIZER_FILE, *[REFINER_FILE] * bool(config.refiner_layers))
+    checkpoint.files = [*checkpoint.files, *filter(None, map(shared.optional, others))]
     if config.refiner_layers:
         from vargen.models.families.mini_ctf import MiniCoarseModel
 
-        return MiniCoarseModel(checkpoint, origin.name, folder, config)
+        return MiniCoarseModel(checkpoint, origin.name, shared, config)
     kind = MiniQueryModel if config.kind == "queries" else MiniModel
-    return kind(checkpoint, origin.name, Folder(MINI_FOLDER) if borrows else folder, config)
+    return kind(checkpoint, origin.name, shared, config)

@@ -13,13 +13,18 @@ from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint, shapes_of
 from vargen.checkpoints.sources import Folder
 from vargen.models.base import Conditioning
 from vargen.models.conditioning.sketcher import Sketcher
-from vargen.models.families.mini import CONFIG_FILE, WEIGHTS_FILE, MiniConfig, MiniModel
+from vargen.models.families.mini import (
+    CONFIG_FILE,
+    REFINER_FILE,
+    WEIGHTS_FILE,
+    MiniConfig,
+    MiniModel,
+)
 from vargen.models.kinds import CoarseConditioning, CoarseModel, Refiner
 from vargen.models.transformer.rotary import grid_rotations
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.utils.errors import VargenError
 
-REFINER_FILE = "refiner.safetensors"
 REFINER_MAP_CHANNELS = 1  # the labels already say where things are
 WORDS = "words."  # starts the keys of the refiner's own `Sketcher`
 

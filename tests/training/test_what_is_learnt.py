@@ -1,0 +1,106 @@
+"""Each image trains on its own caption, and no setting or file is passed over in silence."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from training_support import FLAGS, SMALL, paint
+
+from vargen import VargenWarning
+from vargen.models.conditioning.words import Group, Terms
+from vargen.models.loading import load_model
+from vargen.training.captions import captioned_images, known_captions
+from vargen.training.corpus import Corpus
+from vargen.training.recipe import Recipe
+
+TRAIN = ("-o", "model", "--steps", 1, *FLAGS)
+
+
+def captions(folder, files):
+    for name, text in files.items():
+        paint(folder / name) if text is None else (folder / name).write_text(text)
+    return [caption for _, caption in captioned_images(folder)]
+
+
+@pytest.mark.parametrize(
+    "written", [{"1.txt": "a tabby"}, {"metadata.csv": "file_name,text\n1.png,a tabby\n"}]
+)
+def test_captions_are_found_in_a_linked_folder(tmp_path, written):
+    captions(tmp_path / "elsewhere", {"1.png": None} | written)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "link").symlink_to(tmp_path / "elsewhere")
+    assert captions(tmp_path / "data", {}) == ["a tabby"]
+
+
+def test_a_linked_image_takes_the_name_of_the_folder_that_it_is_sorted_into(tmp_path):
+    paint(tmp_path / "pool" / "1.png")
+    (tmp_path / "data" / "cat").mkdir(parents=True)
+    (tmp_path / "data" / "cat" / "1.png").symlink_to(tmp_path / "pool" / "1.png")
+    assert captions(tmp_path / "data", {}) == ["cat"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"aB.txt": "fox", "ab.txt": "owl"},
+        {"aB.png.txt": "fox", "aB.txt": "not its own", "ab.txt": "owl"},
+        {"metadata.csv": "file_name,text\nab.png,owl\naB.png,fox\n"},
+    ],
+)
+def test_the_closest_name_pairs_a_caption(tmp_path, written):
+    paint(tmp_path / "aB.png")
+    if (tmp_path / "ab.png").exists():
+        pytest.skip("this file system ignores case")
+    assert captions(tmp_path, {"ab.png": None} | written) == ["fox", "owl"]
+
+
+@pytest.mark.filterwarnings("error::vargen.VargenWarning")
+@pytest.mark.parametrize("name", ["train.csv", "1.json", "texts/1.txt"])
+def test_a_file_that_may_hold_the_captions_is_mentioned(tmp_path, name):
+    assert captions(tmp_path, {"cat/1.png": None, "README.txt": "", "terms.json": ""}) == ["cat"]
+    (tmp_path / "texts").mkdir()
+    with pytest.warns(VargenWarning, match=f"'{Path(name).name}' is not read"):
+        captions(tmp_path, {name: "a tabby"})
+
+
+def test_two_tables_that_disagree_are_mentioned(tmp_path):
+    files = {"1.png": None, "captions.csv": "file_name,text\n1.png,owl\n"}
+    with pytest.warns(VargenWarning, match=r"captions\.csv and .*metadata\.csv"):
+        captions(tmp_path, files | {"metadata.csv": "file_name,text\n1.png,fox\n"})
+
+
+def test_a_long_caption_keeps_its_groups_and_its_first_words():
+    words = [f"w{number:03}" for number in range(100)]
+    terms, text = Terms({"light": Group({"day": {}})}, words), " ".join([*words[::-1], "day"])
+    pixels = torch.zeros(1, 3, 16, 16, dtype=torch.uint8)
+    corpus = Corpus(pixels, [text], terms, torch.zeros(16, 48), Recipe(**SMALL))
+    assert [terms.names[index] for index in corpus.words[0]] == ["day", *words[-64:]]
+    with pytest.warns(VargenWarning, match="first 64"):
+        known_captions([text], terms, None)
+
+
+def write_terms(data, **synonyms):
+    terms = {name: {"synonyms": names} for name, names in synonyms.items()}
+    (data / "terms.json").write_text(json.dumps({"groups": {"heat": {"terms": terms}}}))
+
+
+def test_terms_that_read_the_captions_otherwise_do_not_resume(vargen, data):
+    write_terms(data, warm=["blue"], cool=["red"])
+    vargen("train", data, *TRAIN)
+    write_terms(data, warm=["red"], cool=["blue"])
+    assert "another terms.json" in " ".join(vargen("train", data, *TRAIN, status=2).err.split())
+    write_terms(data, warm=["blue", "azure"], cool=["red"])  # this changes nothing that was learnt
+    vargen("train", data, *TRAIN)
+    assert load_model("model").vocabulary.read("azure").terms == ["warm"]
+
+
+def test_what_a_parent_overrules_is_said(vargen, data):
+    write_terms(data, warm=["red"])
+    vargen("train", data, *TRAIN)
+    child = ("train", data, "--from", "model", "--steps", 1, "-o")
+    for flag, value in (("--size", Recipe.size), ("--decoder-steps", Recipe.decoder_steps)):
+        assert f"settles {flag}" in vargen(*child, "a", flag, value, status=2).err
+    assert "terms.json" not in vargen(*child, "a", "--size", SMALL["size"]).err
+    write_terms(data, warm=["red"], cool=["icy"])
+    assert "terms.json is not used" in " ".join(vargen(*child, "b").err.split())
