@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import safetensors.torch
+import torch
 from family_kit import save_case, save_small_vq, save_text_tokenizer, stand_in_hub
-from small_families import save_lumina
+from small_families import LUMINA_WORDS, save_lumina
 
 from vargen import VargenError, VargenWarning
 from vargen.checkpoints.access import Access
@@ -107,3 +109,34 @@ def test_a_fine_tunes_own_tokenizer_on_the_hub_is_used(hub, tmp_path):
     save_small_vq(folder / "vq_ds16_c2i.pt")
     hub.publish("some/tuned", folder)
     assert len(load_model("some/tuned/tuned_256.pt", heads=2).tokenizer.code_vectors()) == 256
+
+
+def test_files_of_two_commits_are_never_mixed(hub):
+    files = hub.repos["some/mini"]
+    (early := Folder("some/mini")).file("config.json")
+    files["notes.txt"], hub.commit = b"new", "2" * 40
+    assert early.file("notes.txt").read_bytes() == b"new"  # what it has read is unchanged
+    files["config.json"], hub.commit = hub.revisions["v1"][1]["some/mini"]["config.json"], "3" * 40
+    with pytest.raises(VargenError, match="was updated on the hub"):
+        load_model("some/mini")  # its config is cached, but not yet its weights
+    assert load_model("some/mini").defaults.guidance_scale == 9
+
+
+def test_a_file_in_a_subfolder_goes_with_those_beside_it(hub):
+    files = hub.repos["some/mini"]
+    words = {key: x * 2 for key, x in safetensors.torch.load(files["words.safetensors"]).items()}
+    files["v2/words.safetensors"] = safetensors.torch.save(words)
+    files["v2/model.safetensors"] = files["model.safetensors"]
+    for _ in range(2):
+        model = load_model("some/mini/v2/model.safetensors")
+        assert torch.equal(model.sketcher.vectors, words["vectors"].float())
+        assert model.tokenizer.scale == 4  # from the top, as none lies beside it
+        hub.stop()
+
+
+def test_a_lumina_fine_tunes_own_words_on_the_hub_are_used(hub, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    hub.publish("Alpha-VLLM/Lumina-mGPT-7B-768", save_lumina(folder, 1))
+    save_text_tokenizer(folder, [*LUMINA_WORDS, "<my-dog>"])
+    hub.publish("some/tuned-512", folder)
+    assert load_model("some/tuned-512").text.find("<my-dog>") == len(LUMINA_WORDS)

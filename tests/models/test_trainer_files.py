@@ -211,3 +211,36 @@ def test_an_adapter_is_mentioned_and_never_taken_for_a_model(tmp_path):
     for source in (tmp_path, folder / "adapter_model.safetensors"):
         with pytest.raises(VargenError, match="is a LoRA adapter, not a model"):
             load_model(source)
+
+
+def test_an_adapter_inside_a_trainers_file_is_mentioned(opened):
+    with pytest.warns(VargenWarning, match=r"LoRA adapter \(in 'tuning'\)"):
+        opened({"model": PLAIN, "tuning": {"output.lora_A.weight": torch.ones(1)}})
+
+
+def test_two_models_in_a_named_file_of_a_folder_are_refused(tmp_path):
+    folder = shutil.copytree(MINI_FOLDER, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    torch.save({"teacher": weights, "student": dict(weights)}, folder / "last.pt")
+    with pytest.raises(VargenError, match=r"several places \(teacher, student\)"):
+        load_model(folder / "last.pt")
+
+
+def test_an_index_decides_between_shards_that_both_hold_a_key(tmp_path):
+    folder = shutil.copytree(MINI_FOLDER, tmp_path / "model")
+    base = load_file((folder / "model.safetensors").rename(folder / "old.safetensors"))
+    save_file(tuned := {"codes": base["codes"] * 2}, folder / "new.safetensors")
+    shards = dict.fromkeys(base, "old.safetensors") | {"codes": "new.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    same(load_model(folder / "new.safetensors"), base | tuned)
+
+
+def test_a_recorded_tokenizer_that_is_not_the_one_used_is_mentioned(opened, tmp_path):
+    def trained_with(path):
+        return {"model": PLAIN, "args": argparse.Namespace(vq_ckpt=path)}
+
+    vq = save_small_vq(tmp_path / "vq_ds16_c2i.pt")
+    opened(trained_with("C:\\weights\\vq_ds16_c2i.pt")).load_tokenizer()
+    assert opened(trained_with("runs/vq_birds.pt"), tokenizer=vq).tokenizer.scale == 16
+    with pytest.warns(VargenWarning, match=r"trained with .*vq_birds\.pt"):
+        opened(trained_with("runs/vq_birds.pt")).load_tokenizer()

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from vargen.checkpoints.pickles import EMA, WRAPPERS
 from vargen.checkpoints.weight_files import Weight, index_file
 from vargen.utils.errors import VargenError
 from vargen.utils.files import read_json
@@ -204,15 +205,35 @@ def open_checkpoint(path: Path, prefixes: tuple[str, ...] = ("",)) -> Checkpoint
         raise VargenError(f"{file} lists none of the weights that are needed. Download it again.")
     parts = contents[0].parts
     if len(contents) > 1:
-        firsts = [next(iter(one.parts.values())) for one in contents]
-        parts = {"": {key: weight for shard in firsts for key, weight in shard.items()}}
+        listed, weights = read_json(file)["weight_map"], {}
+        for shard, one in zip(files, contents, strict=True):
+            for key, weight in next(iter(one.parts.values())).items():
+                if key not in weights or listed.get(key) == shard.name:  # two may hold it
+                    weights[key] = weight
+        parts = {"": weights}
     opened = {
         place: Checkpoint(str(path), _unwrapped(weights, path), files)
         for place, weights in parts.items()
     }
-    whole = Checkpoint(str(path), next(iter(opened.values())).weights, files)
+    main, first = next(iter(opened.items()))
+    equals = [
+        place
+        for place, part in opened.items()
+        if part.shapes == first.shapes and not EMA.search(place)
+    ]
+    if len(equals) > 1 and main not in ("", *WRAPPERS):
+        raise several_places(str(path), "the same network", equals)
+    whole = Checkpoint(str(path), first.weights, files)
     whole.parts, whole.recorded = opened, contents[0].recorded
     return whole
+
+
+def several_places(source: str, what: str, places: Sequence[object]) -> VargenError:
+    """The error for a file in which only the order of its keys could choose a network."""
+    return VargenError(
+        f"{source} holds {what} in several places ({', '.join(map(str, places[:9]))}). "
+        "Save the one that you want in a file of its own."
+    )
 
 
 def _unwrapped(weights: Mapping[str, Weight], path: Path) -> dict[str, Weight]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vargen.checkpoints.checkpoint import Checkpoint
+from vargen.checkpoints.checkpoint import Checkpoint, several_places
 from vargen.checkpoints.pickles import EMA, WRAPPERS
-from vargen.utils.errors import VargenError
 
 _LIGHTNING_EMA = "model_ema."  # and then a key without its dots
 
@@ -57,10 +56,7 @@ def plain_place(file: Checkpoint, places: Sequence[Place], what: str) -> Place:
     if main in ("", *WRAPPERS):
         plain = [place for place in plain if place.part == main] or plain
     if len(plain) > 1:
-        raise VargenError(
-            f"{file.source} holds {what} in several places ({', '.join(map(str, plain[:9]))}). "
-            "Save the one that you want in a file of its own."
-        )
+        raise several_places(file.source, what, plain)
     return plain[0]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
@@ -17,17 +17,25 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w./-]*))?", re.ASCII)
 
 @dataclass(frozen=True)
 class Folder:
-    """A local folder, or the id of a hub repository whose files are fetched when asked for."""
+    """A local folder, or the id of a hub repository whose files are fetched when asked for.
+
+    Attributes:
+        subfolder: Where a file that was named on the hub lies. Those beside it win over the top's.
+    """
 
     place: Path | str
     access: Access = DEFAULT_ACCESS
+    subfolder: str = ""
+    _fetched: dict[str, Path] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def file(self, name: str) -> Path:
         """The path of a file that must exist."""
         if isinstance(self.place, str):
             from vargen.checkpoints import hub
 
-            return hub.download(self.place, name, access=self.access) / name
+            *nearer, name = self._names(name)
+            found = self.optional(nearer[0]) if nearer else None
+            return found or self._noted(name, hub.download(self.place, name, access=self.access))
         if not (self.place / name).is_file():
             raise VargenError(f"{self.place} has no {name}. Copy it from the model's repository.")
         return self.place / name
@@ -38,7 +46,10 @@ class Folder:
             return self.at_hand(name)
         from vargen.checkpoints import hub
 
-        return hub.download_optional(self.place, name, self.access)
+        for one in self._names(name):
+            if path := hub.download_optional(self.place, one, self.access):
+                return self._noted(one, path.parents[one.count("/")])
+        return None
 
     def at_hand(self, name: str) -> Path | None:
         """The path of a file, if it can be had without a request."""
@@ -46,7 +57,8 @@ class Folder:
             return self.place / name if (self.place / name).is_file() else None
         from vargen.checkpoints import hub
 
-        return hub.cached(self.place, name, self.access)
+        paths = [hub.cached(self.place, one, self.access) for one in self._names(name)]
+        return next(filter(None, paths), None)
 
     def weights(self, prefixes: tuple[str, ...] = ("",)) -> Path:
         """A folder with config.json and at least the weights that have these key prefixes."""
@@ -54,7 +66,25 @@ class Folder:
             return self.place
         from vargen.checkpoints import hub
 
-        return hub.download_weights(self.place, ["config.json"], prefixes, self.access)
+        top = hub.download_weights(self.place, ["config.json"], prefixes, self.access)
+        return self._noted("config.json", top).parent
+
+    def _names(self, name: str) -> list[str]:
+        return [f"{self.subfolder}/{name}", name] if self.subfolder and "/" not in name else [name]
+
+    def _noted(self, name: str, top: Path) -> Path:
+        """A file in its commit's folder. A download may be of a later commit than what was read."""
+        from vargen.checkpoints import hub
+
+        for other, before in list(self._fetched.items()):
+            if before != top / other:
+                now = hub.download(str(self.place), other, access=self.access) / other
+                if not now.samefile(before):
+                    raise VargenError(
+                        f"{self.place} was updated on the hub since its {other} was cached, and "
+                        "two versions cannot be mixed. Load the model again for the new one."
+                    )
+        return self._fetched.setdefault(name, top / name)
 
     def commit(self, name: str) -> str | None:
         """The commit that a file from the hub belongs to."""
@@ -84,7 +114,7 @@ def locate(source: str | Path, access: Access = DEFAULT_ACCESS) -> tuple[Folder,
         repo, file = found.groups()
         names_weights = path.suffix in WEIGHT_SUFFIXES
         if names_weights == bool(file) and not (file and Path(repo).exists()):
-            return Folder(repo, access), file
+            return Folder(repo, access, (file or "").rpartition("/")[0]), file
     raise VargenError(
         f"{quoted(source, 300)} does not exist. Check the path, or give a hub id such as "
         "owner/name, or a file on the hub as owner/name/file.pt."

@@ -23,7 +23,7 @@ from vargen.models.origin import Origin
 from vargen.models.random_models import build
 from vargen.models.recognition import ADAPTER_CONFIG, CONFIG
 from vargen.models.transformer.core import CoreConfig
-from vargen.utils.errors import VargenError, VargenWarning, unknown
+from vargen.utils.errors import VargenError, VargenWarning, quoted, unknown
 from vargen.utils.files import read_json
 
 
@@ -124,7 +124,9 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
     model: Model
     if file and by_keys:
         generator, embedded = recognition.unpack(file, family, ema)
-        model = call(family.open_file, replace(origin, embedded=embedded), generator)
+        used = file.recorded.get("vq_ckpt") or file.recorded.get("vae_path")  # LlamaGen's, MAR's
+        origin = replace(origin, embedded=embedded, trained_with=str(used or ""))
+        model = call(family.open_file, origin, generator)
         for entry in () if file.recorded else family.aliases:  # a copy of a published file
             if entry.file == origin.file and entry.shape and entry.shape.width == model.core.width:
                 _check_published(entry, origin)
@@ -132,6 +134,10 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
         config = folder.file(CONFIG)
         model = call(family.open_folder, origin, Settings(read_json(config), str(config)))
     _check_options(origin, model.grid[0] * model.scale, model.core.heads)
+    for place, part in file.parts.items() if file else ():
+        if any("lora_" in key for key in part):
+            message = f"{name} holds a LoRA adapter (in {quoted(place)}), which is not used."
+            warnings.warn(f"{message} Merge it into the weights first.", VargenWarning, 3)
     if (replacement := origin.replacement) is not None:
         model.adopt(replacement, str(tokenizer))
         _check_codes(len(replacement.code_vectors()), str(tokenizer), model)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from vargen.checkpoints.sources import Folder
@@ -14,7 +14,7 @@ from vargen.models.family import Entry, TokenizerFile
 from vargen.models.transformer.core import CoreConfig
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.loading import open_tokenizer
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError, VargenWarning, quoted
 from vargen.utils.sampling import check_number
 
 
@@ -28,6 +28,7 @@ class Origin:
         entry: Its alias, if it was named by one.
         replacement: The image tokenizer that the user named.
         embedded: The image tokenizer that lies in the model's own file.
+        trained_with: The path of the image tokenizer, if that file records it.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Origin:
     check: Callable[[CoreConfig], None] | None = None
     replacement: ImageTokenizer | None = None
     embedded: Checkpoint | None = None
+    trained_with: str = ""
 
     def weights(self, core: CoreConfig) -> Checkpoint:
         """Fetch and open the weights beside config.json, once it is clear that `core` will fit."""
@@ -62,14 +64,24 @@ class Origin:
             raise VargenError(f"size must be a multiple of {unit}, such as {size - size % unit}.")
         return size // unit
 
-    def tokenizer_checkpoint(self, published: TokenizerFile, codes: int) -> Checkpoint:
-        """The one in the model's file; or by its published name, beside that or on the hub."""
+    def tokenizer_checkpoint(self, published: TokenizerFile, codes: int, *names: str) -> Checkpoint:
+        """The one in the model's file; or by its published name, beside that or on the hub.
+
+        Args:
+            names: What else it may be called beside a local checkpoint.
+        """
         if self.embedded:
             return self.embedded
+        if PureWindowsPath(self.trained_with).stem not in ("", Path(published.name).stem):
+            warnings.warn(
+                f"{self.name} records that it was trained with {quoted(self.trained_with, 200)}, "
+                f"but {published.name} is used. Name its tokenizer (--tokenizer).",
+                VargenWarning,
+                stacklevel=2,
+            )
         fix = f"Put {published.name} beside the checkpoint, or name the tokenizer (--tokenizer)."
-        if path := self.beside(published.name, published.file):
-            return open_checkpoint(path)
-        if path := self._beside_on_the_hub(published):
+        path = self.beside(*names, published.name, published.file)
+        if path := path or self.beside_on_the_hub(published.repo, published.file):
             return open_checkpoint(path)
         if codes != published.codes:
             raise VargenError(f"No published tokenizer has this model's {codes} codes. {fix}")
@@ -81,16 +93,17 @@ class Origin:
             raise VargenError(f"The image tokenizer is missing. {fix} {error}") from error
         return open_checkpoint(path)
 
-    def _beside_on_the_hub(self, published: TokenizerFile) -> Path | None:
-        """A fine-tune's repository may hold a tuned tokenizer under the published name."""
-        if self.entry or isinstance(self.folder.place, Path) or self.folder.place == published.repo:
+    def beside_on_the_hub(self, repo: str, file: str) -> Path | None:
+        """A fine-tune's repository may hold its own version of a file that `repo` publishes."""
+        if self.entry or isinstance(self.folder.place, Path) or self.folder.place == repo:
             return None
+        name = file.rpartition("/")[2]
         try:
-            return self.folder.optional(published.name)
+            return self.folder.optional(name)
         except VargenError as error:
-            if not self.folder.other(published.repo).at_hand(published.file):
+            if not self.folder.other(repo).at_hand(file):
                 raise
-            message = f"Using the published {published.name}, though {self.name} may have its own."
+            message = f"Using the published {name}, though {self.name} may have its own."
             warnings.warn(f"{message} {error}", VargenWarning, stacklevel=2)
             return None
 

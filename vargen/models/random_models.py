@@ -77,7 +77,9 @@ def random_origin(entry: Entry, tokenizer_shapes: Callable[[int], Shapes]) -> Or
     """An origin whose image tokenizer is random too, with these shapes for a number of codes."""
 
     class RandomOrigin(Origin):
-        def tokenizer_checkpoint(self, published: TokenizerFile, codes: int) -> Checkpoint:
+        def tokenizer_checkpoint(
+            self, published: TokenizerFile, codes: int, *names: str
+        ) -> Checkpoint:
             return random_checkpoint(tokenizer_shapes(codes))
 
     return RandomOrigin(twin_name(entry), Folder(str(entry.repo)))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from vargen.checkpoints import lora
 from vargen.checkpoints.checkpoint import Checkpoint
 from vargen.checkpoints.sources import locate
 from vargen.models.catalog import CATALOG, TOKENIZERS
@@ -57,6 +59,10 @@ def _t5(origin: Origin, width: int) -> T5Encoder:
     if origin.text_encoder is None:
         return T5Encoder(origin.folder.other(TEXT_ENCODER), width)
     folder, file = locate(origin.text_encoder, replace(origin.folder.access, revision=None))
+    with suppress(VargenError):  # offline, the hub cannot tell
+        if folder.optional(lora.CONFIG):
+            message = f"A LoRA adapter lies beside the text encoder {origin.text_encoder}, and is"
+            warnings.warn(f"{message} not used. Merge it into the weights first.", VargenWarning, 2)
     return T5Encoder(folder, width, None if file == "config.json" else file)
 
 

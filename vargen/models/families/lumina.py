@@ -106,9 +106,9 @@ def open_lumina(origin: Origin, config: Settings) -> Lumina:
     if second:
         text, start = TextTokenizer(folder.file("tokenizer.json")), _start_word(folder)
     else:  # the authors use one repository's tokenizer for all sizes
-        path = origin.beside("tokenizer.json", "text_tokenizer.json")
-        shared = folder.other(str(CATALOG["lumina-mgpt-7b-768"].repo))
-        text, start = TextTokenizer(path or shared.file("tokenizer.json")), "<s>"
+        repo, file = str(CATALOG["lumina-mgpt-7b-768"].repo), "tokenizer.json"
+        path = origin.beside(file, "text_tokenizer.json") or origin.beside_on_the_hub(repo, file)
+        text, start = TextTokenizer(path or folder.other(repo).file(file)), "<s>"
     checkpoint = origin.weights(Backbone(config, CHAMELEON_DEFAULTS).core(1))
     return Lumina(origin, config, checkpoint, text, start, side * PATCH)
 

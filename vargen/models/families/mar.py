@@ -224,10 +224,7 @@ class MAR(ClassModel, ContinuousModel):
         return (1 + (scale - 1) * progress ** (power or 0.0)).float()
 
     def load_tokenizer(self) -> ImageTokenizer:
-        path = self.origin.beside("kl16.ckpt")
-        if path and not self.origin.embedded:
-            return self.adopt(kl.load_autoencoder(path), str(path))
-        checkpoint = self.origin.tokenizer_checkpoint(TOKENIZERS["mar"], self.channels)
+        checkpoint = self.origin.tokenizer_checkpoint(TOKENIZERS["mar"], self.channels, "kl16.ckpt")
         return self.adopt(kl.KLAutoencoder(checkpoint), checkpoint.source)
 
 
