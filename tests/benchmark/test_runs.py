@@ -84,10 +84,26 @@ def test_the_digest_follows_all_that_a_rule_uses_and_nothing_else(plug_in):
     assert [method_digest(parse_method(name)) for name in ("ar", "exact", "gsd")] == [None] * 3
 
 
+@pytest.mark.parametrize(
+    "holder",
+    [
+        "__import__('argparse').Namespace(factor={})",
+        "__import__('fractions').Fraction({}, 7)",
+        "torch.nn.PReLU(init={})",
+        "torch.nn.Sequential(torch.nn.LeakyReLU({}))",
+        "{{(1, {})}}",
+    ],
+)
+def test_the_digest_follows_a_setting_inside_a_librarys_object(plug_in, holder):
+    two, again, three = (plug_in('": 2', f'": {holder.format(n)}') for n in (2, 2, 3))
+    assert two == again != three
+
+
 def test_the_digest_follows_a_local_drafter(tmp_path):
     method, found = parse_method(f"exact:draft={tmp_path}"), set()
-    for weights in (b"before", b"after"):
-        (tmp_path / "model.safetensors").write_bytes(weights)
+    frozen_embedding = bytes(2**21)
+    for weights in (b"before", b"after!"):
+        (tmp_path / "model.safetensors").write_bytes(frozen_embedding + weights)
         found.add(method_digest(method))
     assert len(found) == 2
 
@@ -271,6 +287,16 @@ def test_a_fine_tune_of_one_layer_or_another_tokenizer_is_noticed_on_torch(tmp_p
     save_file(weights, path)
     with pytest.raises(VargenError, match="weight_files differ"):
         run_benchmark(opened(), plan, run)
+
+
+def test_another_encoding_of_the_prompt_is_noticed_on_torch(tmp_path):
+    pipe = VargenPipeline.from_pretrained("mini", device="cpu", precision="fp32")
+    plan = replace(TINY, prompts=["red apple"], num_images=1)
+    run_benchmark(pipe, plan, tmp_path)
+    condition = pipe.model.condition  # as after a change of text encoder, which no digest covers
+    pipe.model.condition = lambda _, *rest: condition("fox", *rest)
+    with pytest.warns(VargenWarning, match="no longer draws"):
+        run_benchmark(pipe, plan, tmp_path)
 
 
 def test_an_earlier_runs_images_as_reference_give_the_default_kernel_distance(tmp_path, mini):

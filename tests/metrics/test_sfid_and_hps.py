@@ -206,3 +206,31 @@ def test_a_clip_file_under_a_plain_name_warns_of_its_activation(tmp_path, clip_f
     open_clip.add_model_config(tmp_path)
     with pytest.warns(VargenWarning, match="OpenAI's.*--clip-model twin-quickgelu"):
         Clip("twin", str(clip_file), device="cpu")
+
+
+def tagged_clip(tmp_path, monkeypatch, clip_file, **tag):
+    """Registers the GELU architecture `tagged`, whose only published weights are `clip_file`."""
+    import open_clip
+
+    config = open_clip.get_model_config("tiny-clip") | {"quick_gelu": False}
+    (tmp_path / "tagged.json").write_text(json.dumps(config))
+    open_clip.add_model_config(tmp_path)
+    tags = {"published": {"hf_hub": "someone/tagged/", **tag}}
+    monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "tagged", tags)
+    monkeypatch.setattr("vargen.metrics.weights.hub_file", lambda *_: clip_file)
+    return open_images(pictures(tmp_path / "images", 2))
+
+
+def test_features_cached_under_another_activation_are_not_used(tmp_path, monkeypatch, clip_file):
+    images = tagged_clip(tmp_path, monkeypatch, clip_file, quick_gelu=True)
+    Clip("tagged", str(clip_file), device="cpu").scores(images, ["a", "b"])
+    clip = Clip("tagged", "published", device="cpu")
+    uncached = clip([load() for load in images.loaders()], ["a", "b"])
+    assert clip.scores(images, ["a", "b"]) == pytest.approx(uncached, abs=1e-6)
+
+
+def test_a_clip_file_is_preprocessed_as_its_architectures_tags(tmp_path, monkeypatch, clip_file):
+    images = tagged_clip(tmp_path, monkeypatch, clip_file, mean=(0.5,) * 3, std=(0.5,) * 3)
+    images = [load() for load in images.loaders()]
+    by_file, by_tag = (Clip("tagged", w, device="cpu") for w in (str(clip_file), "published"))
+    assert by_file(images, ["a", "b"]) == by_tag(images, ["a", "b"])

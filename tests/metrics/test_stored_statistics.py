@@ -93,3 +93,28 @@ def test_the_released_digests_are_those_of_the_published_weights():
     extractor = load_extractor("dinov2-small", device="cpu")
     assert set(dinov2.RELEASED_DIGESTS.values()) == {extractor.weights}
     assert "b1820a25d8ef5e4c" in extractor.former_weights()
+
+
+def test_a_word_in_a_files_name_does_not_make_it_clean_fids(tmp_path):
+    np.savez(path := tmp_path / "faces_clean_stats.npz", mu=np.zeros(12), sigma=np.eye(12))
+    with pytest.warns(VargenWarning, match="does not record its resize"):
+        Scorer(replace(thumbnail_extractor(), name="inception")).read(path)
+
+
+def test_the_images_of_several_methods_are_not_scored_as_one_set(tmp_path):
+    root = tmp_path / "runs" / "first"
+    for method in ("ar", "sjd"):
+        pictures(root / "images" / method, 2)
+        (root / "records" / method).mkdir(parents=True)
+    (root / "run.json").write_text("{}")
+    assert open_images(root / "images" / "sjd").count == 2
+    for path in (root / "images", root, root.parent):
+        with pytest.raises(VargenError, match="benchmark run"):
+            open_images(path)
+
+
+def test_a_sample_inside_its_reference_gets_a_warning(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("vargen.metrics.choice.load_extractor", lambda *_: thumbnail_extractor())
+    real, fake = pictures(tmp_path / "real", 4), pictures(tmp_path / "fake", 4, seed=1)
+    assert "both sets" not in run(capsys, "score", fake, "--reference", real)[2]
+    assert "4 images are in both sets" in run(capsys, "score", fake, "--reference", tmp_path)[2]

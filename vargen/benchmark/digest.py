@@ -12,9 +12,11 @@ import importlib
 import inspect
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
+from numbers import Number
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -26,9 +28,8 @@ from vargen.acceleration import Method
 from vargen.acceleration.proposers.choose import PROPOSERS
 from vargen.utils.files import find_files, user_path
 
-SAMPLE_BYTES = 2**20
 _LIBRARIES = [Path(sysconfig.get_path(key)) for key in ("stdlib", "purelib", "platlib")]
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, torch.dtype)
+_PLAIN = (type(None), Number, str, bytes, range, PurePath, torch.dtype)
 
 
 def method_digest(method: Method) -> str | None:
@@ -39,7 +40,7 @@ def method_digest(method: Method) -> str | None:
     parts = [str(part) for root in roots for part in walk.parts(root)]
     parts = parts if walk.found else []
     if draft and draft not in PROPOSERS and (path := user_path(draft)).exists():
-        parts += map(_sample, find_files(path) if path.is_dir() else [path])
+        parts += map(_file_hash, find_files(path) if path.is_dir() else [path])
     return _hash(repr(parts).encode()) if parts else None
 
 
@@ -47,11 +48,9 @@ def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _sample(path: Path) -> str:
-    """Its middle is enough to notice weights that were trained further."""
+def _file_hash(path: Path) -> str:
     with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - SAMPLE_BYTES, 0) // 2)
-        return _hash(file.read(SAMPLE_BYTES))
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def _module(value: Any) -> str:
@@ -90,11 +89,11 @@ class _Walk:
     def _contents(self, value: Any, names: tuple[str, ...]) -> list[Any]:
         match value:
             case torch.Tensor():
-                return [value.detach().cpu().double().numpy()]
+                return [] if value.is_meta else [value.detach().cpu().double().numpy()]
             case np.ndarray() | np.generic():
                 return [value.shape, _hash(value.tobytes())]
             case set() | frozenset():
-                return sorted(repr(item) for item in value if isinstance(item, _PLAIN))
+                return sorted(text for text in map(repr, value) if " at 0x" not in text)
             case list() | tuple():
                 return list(value)
             case Mapping():
@@ -113,6 +112,8 @@ class _Walk:
                 return [value.co_code, *value.co_names, *value.co_consts]
             case FunctionType():
                 return self._function(value)
+        if not self._is_own(value) and isinstance(value, Namespace | torch.nn.Module):
+            return [vars(value)]
         if not self._is_own(value):  # such as a cache around the user's function
             return [vars(value).get("__wrapped__")] if hasattr(value, "__dict__") else []
         self.found = True

@@ -76,8 +76,9 @@ class Evaluator:
                     scores = scorer.compare_paired(sample, reference)
                 else:
                     scores = scorer.compare(sample, reference)
-                    if warning := metrics.shared_prompts_warning(sample, reference):
-                        self._note(warning)
+                    for check in (metrics.shared_prompts_warning, metrics.shared_images_warning):
+                        if warning := check(sample, reference):
+                            self._note(warning)
             for judge in self._judges:
                 each = judge.scores(store.images(), prompts, self._progress)
                 scores[judge.key] = metrics.Estimate.mean_of(each)

@@ -120,11 +120,17 @@ class Generation:
                 yield index
                 start = time.perf_counter()
 
-    def repeats_itself(self, variant: Variant, store: RunStore) -> bool:
-        """False if a stored image comes out otherwise today, which no digest may have foretold.
+    def store_probe(self, variant: Variant, store: RunStore) -> None:
+        """The PyTorch back end rounds by batch size, so keep an image that was drawn alone."""
+        if self.pipe.backend == "torch" and store.read("probe") is None:
+            store.write("probe", self._probe(variant, store))
 
-        The PyTorch back end rounds by the size of the batch, so there only the tokenizer is tested.
-        """
+    def _probe(self, variant: Variant, store: RunStore) -> Record:
+        (result,) = self._stream(variant, [0], store.seed, 1)
+        return {"machine": self.machine, "tokens": result.tokens.tolist()}
+
+    def repeats_itself(self, variant: Variant, store: RunStore) -> bool:
+        """False if a stored image comes out otherwise today, which no digest may have foretold."""
         index = next(filter(store.is_finished, range(min(store.count, MAX_PROBES))), None)
         if index is None:
             return True
@@ -133,9 +139,14 @@ class Generation:
         decoded = dataclasses.replace(now, tokens=tokens, image=self.pipe.decode(tokens[None])[0])
         with Image.open(store.image(index)) as stored:
             gap = np.abs(np.asarray(self._picture(decoded), float) - np.asarray(stored)).mean()
-        if gap > PIXEL_TOLERANCE or self.pipe.backend == "torch":
-            return bool(gap <= PIXEL_TOLERANCE)
-        return (now.tokens.tolist(), now.stats.steps) == (held["tokens"], held["steps"])
+        if gap > PIXEL_TOLERANCE:
+            return False
+        if self.pipe.backend != "torch":
+            return (now.tokens.tolist(), now.stats.steps) == (held["tokens"], held["steps"])
+        probe = store.read("probe")
+        if probe is None or probe["machine"] != self.machine:  # another machine rounds otherwise
+            return True
+        return bool(self._probe(variant, store)["tokens"] == probe["tokens"])
 
     def audit(self, variant: Variant, store: RunStore, indices: Sequence[int]) -> Iterator[int]:
         """Add a tally to each of those images' records that has none."""

@@ -118,6 +118,8 @@ class _Run:
         total = sum(store.count for _, store in work)
         if self.ranks.index == 0 and (reused := total - sum(map(len, missing))):
             self._note_reuse(f"Reused {reused:,} of {total:,} images from an earlier run.", notify)
+        for pair in self.firsts if self.ranks.index == 0 else ():
+            generation.store_probe(*pair)
         self.ranks.wait()
         missing = [list(share(indices)) for indices in missing]
         drawn = (generation.draw(*pair, part) for pair, part in zip(work, missing, strict=True))

@@ -134,10 +134,14 @@ def score(
             if listed and captioned.count == sample.count and not any(sample.prompts):
                 sample = replace(sample, prompts=paired)
             scores, about = scorer.compare(sample, real), scorer.provenance(sample.count, real)
-            if real and (warning := metrics.small_sample_warning(sample.count, real.count)):
-                warnings.warn(warning, VargenWarning, stacklevel=1)
-            if real and (warning := metrics.shared_prompts_warning(sample, real)):
-                warnings.warn(warning, VargenWarning, stacklevel=1)
+            if real is not None:
+                for warning in (
+                    metrics.small_sample_warning(sample.count, real.count),
+                    metrics.shared_prompts_warning(sample, real),
+                    metrics.shared_images_warning(sample, real),
+                ):
+                    if warning:
+                        warnings.warn(warning, VargenWarning, stacklevel=1)
         for judge in judges:
             scores[judge.key] = metrics.Estimate.mean_of(judge.scores(captioned, paired, progress))
             about = {"samples": captioned.count} | about | judge.provenance

@@ -12,6 +12,7 @@ from vargen.metrics.pairwise import Cloud, kernel_distance, precision_recall
 from vargen.metrics.scorer import (
     Scorer,
     check_source,
+    shared_images_warning,
     shared_prompts_warning,
     small_sample_warning,
     titles,
@@ -46,6 +47,7 @@ __all__ = [
     "pair_prompts",
     "precision_recall",
     "save_statistics",
+    "shared_images_warning",
     "shared_prompts_warning",
     "small_sample_warning",
     "titles",

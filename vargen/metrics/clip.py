@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -30,6 +31,7 @@ WEIGHTS = "openai"
 PREFIX = "A photo depicts "
 CROP = 256
 _TEXT_BATCH = 128
+_PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
 _HUB_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 # What open_clip raises for a file that is not the architecture's weights.
 WRONG_FILE = (RuntimeError, AssertionError, EOFError, SafetensorError, pickle.PickleError)
@@ -89,7 +91,9 @@ class PromptScorer:
     def _images(self) -> Extractor:
         name = f"{self.key.partition('_')[0]}-{self._model}"
         width = self._open_clip.get_model_config(self._model)["embed_dim"]
-        digest = fingerprint(self.network)
+        # One file gives other features under another activation or preprocessing.
+        how = self.network.visual, self.network.visual.preprocess_cfg, fingerprint(self.network)
+        digest = hashlib.sha256(repr(how).encode()).hexdigest()[:16]
         return Extractor(name, "", digest, "", width, self.device, self._prepare, self._embed)
 
     @torch.no_grad()
@@ -135,8 +139,16 @@ class Clip(PromptScorer):
         }
 
 
+def _common_preprocessing(open_clip: Any, model: str) -> dict[str, Any]:
+    """What all of an architecture's tags agree on, such as SigLIP's colour scale."""
+    names = open_clip.list_pretrained_tags_by_model(model)
+    tags = [open_clip.get_pretrained_cfg(model, name) for name in names]
+    found = {key: {tag.get(key) for tag in tags} for key in _PREPROCESSING}
+    return {key: values.pop() for key, values in found.items() if len(values) == 1}
+
+
 def _load(open_clip: Any, model: str, weights: str) -> tuple[Any, Any]:
-    tag = open_clip.get_pretrained_cfg(model, weights)
+    tag = open_clip.get_pretrained_cfg(model, weights) or _common_preprocessing(open_clip, model)
 
     def load(path: Path) -> tuple[Any, Any]:
         # Given a file, open_clip knows nothing of the activation and preprocessing of its tag.
@@ -144,7 +156,7 @@ def _load(open_clip: Any, model: str, weights: str) -> tuple[Any, Any]:
             model,
             pretrained=str(path),
             force_quick_gelu=tag.get("quick_gelu", False),
-            **{f"image_{k}": tag.get(k) for k in ("mean", "std", "interpolation", "resize_mode")},
+            **{f"image_{k}": tag.get(k) for k in _PREPROCESSING},
         )
 
     if tag.get("hf_hub"):

@@ -219,6 +219,19 @@ def shared_prompts_warning(sample: Statistics, reference: Statistics) -> str | N
     )
 
 
+def shared_images_warning(sample: Statistics, reference: Statistics) -> str | None:
+    """What to tell the user if some images are in both sets."""
+    if sample.features is None or reference.features is None:
+        return None
+    theirs = {hash(row.tobytes()) for row in reference.features}
+    if not (count := sum(hash(row.tobytes()) in theirs for row in sample.features)):
+        return None
+    return (
+        f"{count:,} images are in both sets, which makes every figure too good. "
+        f"Check that {sample.name} and {reference.name} do not overlap."
+    )
+
+
 def _twins(sample: Statistics, reference: Statistics) -> Groups | None:
     return twin_groups(*([p and tidy_prompt(p) for p in s.prompts] for s in (sample, reference)))
 

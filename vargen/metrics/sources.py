@@ -80,13 +80,9 @@ def recorded_prompt(image: Image.Image) -> str | None:
 
 def open_images(path: Path) -> ImageSet:
     """The images at a path, in natural order: `2.png` comes before `10.png`."""
-    if (path / "run.json").is_file() and (path / "records").is_dir():
-        raise VargenError(
-            f"{path} is a benchmark run, which mixes several methods' pictures and a plot. "
-            f"Name one method's folder, such as {path / 'images' / 'ar'}."
-        )
     if path.is_dir():
         paths = sorted(find_images(path), key=natural_order)
+        _refuse_mixed_run(path, {one.parent for one in paths})
         files = [one.relative_to(path).as_posix() for one in paths]
         images = replace(ImageSet.of_files(str(path), paths), files=files, root=str(path.resolve()))
     elif not path.exists():
@@ -100,6 +96,17 @@ def open_images(path: Path) -> ImageSet:
     if not images.count:
         raise VargenError(f"{path} holds no images. Check the path.")
     return images
+
+
+def _refuse_mixed_run(path: Path, folders: set[Path]) -> None:
+    for folder in sorted(folders) if len(folders) > 1 else ():
+        method = folder.resolve()
+        run = method.parent.parent
+        if (run / "run.json").is_file() and (run / "records" / method.name).is_dir():
+            raise VargenError(
+                f"{path} mixes the images of a benchmark run with others. "
+                f"Name one method's folder, such as {folder}."
+            )
 
 
 def _zipped_images(path: Path) -> ImageSet:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -175,5 +176,6 @@ def _finite(array: np.ndarray) -> bool:
 def _foreign_extractor(path: Path, names: set[str]) -> str:
     if "mu_s" in names:  # ADM's evaluator, which runs the TensorFlow graph
         return "inception-legacy-tensorflow"
-    # clean-fid puts the mode in the file's name.
-    return next((name for name, (mode, _) in INCEPTIONS.items() if f"_{mode}_" in path.name), "")
+    # clean-fid names its files DATASET_MODE_SPLIT_RESOLUTION.
+    found = re.search(r"_(clean|legacy_[a-z]+)_[^_]+_(?:\d+|na)(?:_kid)?\.npz$", path.name)
+    return next((name for name, (mode, _) in INCEPTIONS.items() if found and found[1] == mode), "")
