@@ -8,7 +8,7 @@ import torch
 from family_kit import save_case, save_small_vq, save_text_tokenizer, stand_in_hub
 from small_families import LUMINA_WORDS, save_lumina
 
-from vargen import VargenError, VargenWarning
+from vargen import VargenError, VargenPipeline, VargenWarning
 from vargen.checkpoints.access import Access
 from vargen.checkpoints.sources import Folder
 from vargen.models.catalog import MINI_FOLDER
@@ -67,15 +67,13 @@ def test_wrong_options_are_named_and_a_token_is_not_shown(options):
     assert "hf_x" not in str(error.value)
 
 
-def test_a_hub_models_memory_is_checked_before_its_weights_are_fetched(hub, tmp_path):
-    def check(core):
-        raise VargenError(f"{core.layers} layers are too many")
-
+def test_a_hub_models_memory_is_checked_before_its_weights_are_fetched(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("vargen.engine.loaded_model.device_memory", lambda _: (1000, 1000))
     (tmp_path / "files").mkdir()
     hub.publish("some/lumina", save_lumina(tmp_path / "files", 2))
-    for source, message in (("some/lumina", "2 layers"), ("janus-pro-7b", "30 layers")):
-        with pytest.raises(VargenError, match=message):
-            load_model(source, check=check)
+    for source in ("some/lumina", "janus-pro-7b"):
+        with pytest.raises(VargenError, match="needs at least"):
+            VargenPipeline.from_pretrained(source, device="cpu")
     assert all(name.endswith(".json") for name in hub.downloads())
 
 
@@ -140,3 +138,9 @@ def test_a_lumina_fine_tunes_own_words_on_the_hub_are_used(hub, tmp_path):
     save_text_tokenizer(folder, [*LUMINA_WORDS, "<my-dog>"])
     hub.publish("some/tuned-512", folder)
     assert load_model("some/tuned-512").text.find("<my-dog>") == len(LUMINA_WORDS)
+
+
+def test_weights_of_a_later_commit_go_with_an_unchanged_config(hub):
+    (folder := Folder("some/mini")).file("config.json")
+    hub.commit = "2" * 40
+    assert (folder.weights() / "model.safetensors").exists()

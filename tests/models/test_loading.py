@@ -145,6 +145,13 @@ def test_what_the_tensors_cannot_tell_is_asked_for(tiny):
     assert load_model(named, heads=2, size=96).grid == (6, 6)
 
 
+def test_a_count_of_steps_is_no_size(tiny):
+    path = tiny.rename(tiny.with_name("epoch=3-step=512.ckpt"))
+    with pytest.raises(VargenError, match="Give size"):
+        load_model(path, heads=2)
+    assert load_model(path.rename(path.with_name("256_iter512.pt")), heads=2).grid == (16, 16)
+
+
 def test_a_folder_stands_for_its_one_generator(tiny):
     save_small_vq(tiny.with_name("vq_ds16_c2i.pt"))
     assert load_model(tiny.parent, size=96, heads=2).core.layers == 3

@@ -150,6 +150,9 @@ def test_sizes(folders):
 def test_the_folder_name_or_the_user_tells_the_size(folders, tmp_path):
     with pytest.raises(VargenError, match="Give size"):
         load_model(shutil.copytree(folders["first"], tmp_path / "tuned-5120"))
+    (tmp_path / "checkpoint-1024").symlink_to(tmp_path / "tuned-5120")
+    with pytest.raises(VargenError, match="Give size"):
+        load_model(tmp_path / "checkpoint-1024")
     (tmp_path / "link-512").symlink_to(tmp_path / "tuned-5120")
     assert load_model(tmp_path / "link-512").grid == (32, 32)
     named = (tmp_path / "tuned-5120").rename(tmp_path / "Lumina-mGPT-7B-1024")

@@ -1,6 +1,5 @@
 """`vargen train` beside a second writer, a full disk, too little memory, and hand-written files."""
 
-import errno
 import json
 from pathlib import Path
 
@@ -40,16 +39,20 @@ def test_a_killed_runs_scratch_file_is_removed_but_not_the_users(vargen, data):
     assert [path.name for path in Path("model").glob(".*")] == [".notes.part"]
 
 
-def test_a_full_disk_is_a_message_and_the_last_save_resumes(vargen, data, monkeypatch):
-    def fill(path, content):
-        path.touch()
-        raise OSError(errno.ENOSPC, "No space left on device")
-
+def test_a_full_disk_is_a_message_and_the_last_save_resumes(vargen, data):
+    resource = pytest.importorskip("resource")
     vargen("train", data, *TRAIN)
     before = {path: path.read_bytes() for path in Path("model").iterdir()}
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", fill)
-        assert "No space left" in vargen("train", data, *TRAIN, "--steps", 3, status=2).err
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # Writes then fail inside whichever library makes them, as on a full disk.
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (len(before[Path("model", "training-state.pt")]) // 2, limits[1])
+    )
+    try:
+        said = vargen("train", data, *TRAIN, "--steps", 3, status=2).err
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "File too large" in said
     assert {path: path.read_bytes() for path in Path("model").iterdir()} == before
     assert "Resuming" in vargen("train", data, *TRAIN, "--steps", 3).err
 

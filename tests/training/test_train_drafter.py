@@ -56,6 +56,9 @@ def test_a_killed_run_resumes_with_its_samples(tmp_path, monkeypatch):
         first.train(kill, lambda: False)
     with pytest.raises(VargenError, match="differs in its sampling"):
         toy_run(tmp_path, options={"top_k": 3})
+    tuned = VargenPipeline(Toy(6, 6, 12, sharp=3), "cpu", "int8")  # only its head differs
+    with pytest.raises(VargenError, match="differs in its model"):
+        DrafterRun(tuned, tmp_path, None, {}, 4)
     second = toy_run(tmp_path)
     assert 0 < second.learner.steps <= first.learner.steps
     assert second.spent > 1

@@ -84,7 +84,8 @@ class Folder:
                         f"{self.place} was updated on the hub since its {other} was cached, and "
                         "two versions cannot be mixed. Load the model again for the new one."
                     )
-        return self._fetched.setdefault(name, top / name)
+        self._fetched[name] = top / name
+        return top / name
 
     def commit(self, name: str) -> str | None:
         """The commit that a file from the hub belongs to."""

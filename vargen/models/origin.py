@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,13 @@ from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.loading import open_tokenizer
 from vargen.utils.errors import VargenError, VargenWarning, quoted
 from vargen.utils.sampling import check_number
+
+_COUNTER = re.compile(r"(step|epoch|iter)s?[-_=]?\d+|^checkpoint-\d+$", re.IGNORECASE)
+
+
+def without_counters(name: str) -> str:
+    """A checkpoint's name without the numbers of steps and epochs, which may look like sizes."""
+    return _COUNTER.sub("", name)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from vargen.engine.loaded_model import device_memory
 from vargen.engine.step import Setup
 from vargen.models.base import Model
 from vargen.models.conditioning.classes import ClassModel
-from vargen.models.drafters.folder import Target, save_drafter
+from vargen.models.drafters.folder import Target, fingerprint, save_drafter
 from vargen.models.drafters.head import Head
 from vargen.models.drafters.lookup import LookupConfig
 from vargen.models.video import VideoModel
@@ -99,7 +99,7 @@ class DrafterRun:
         self.call = call = Call(pipe.plan("ar"), arguments)
         self.target = Target.of(model)
         self.settings = {
-            "model": self.target.fingerprint,
+            "model": fingerprint(model, ""),  # a fine-tune may have kept its first layer
             "prompts": hashlib.sha256(repr(call.pairs).encode()).hexdigest()[:16],
             "sampling": asdict(call.sampling),
             "size": list(call.layout.shape),

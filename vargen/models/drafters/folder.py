@@ -32,10 +32,10 @@ def shape_of(model: Model) -> dict[str, int]:
     return {key: getattr(model.core, key) for key in SHAPE}
 
 
-def fingerprint(model: Model) -> str:
-    """Names a model's weights by its first layer, the same in float32 and in bfloat16."""
+def fingerprint(model: Model, prefix: str = "layers.0.") -> str:
+    """Names a model by its weights with this prefix, the same in float32 and in bfloat16."""
     digests: dict[str, bytes] = {}
-    wanted = {name for name in model.core.shapes() if name.startswith("layers.0.")}
+    wanted = {name for name in model.core.shapes() if name.startswith(prefix)}
     for name, weight in model.core_weights():
         if name in wanted:
             bits = weight.bfloat16().contiguous().view(torch.int16).numpy()

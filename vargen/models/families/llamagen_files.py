@@ -24,7 +24,7 @@ from vargen.models.families.llamagen import (
     stored_shapes,
 )
 from vargen.models.family import Entry, Shape
-from vargen.models.origin import Origin
+from vargen.models.origin import Origin, without_counters
 from vargen.models.random_models import TEXT_FEATURES, RandomText, random_checkpoint, twin_name
 from vargen.models.transformer.core import CoreConfig
 from vargen.tokenizers.vqgan import VQ16_CODES, VQ16_SCALE, VQGAN, VQShape
@@ -96,7 +96,7 @@ def _side(origin: Origin, checkpoint: Checkpoint, scale: int) -> int:
 
 def _named_size(file: str) -> int:
     """Files of different sizes have equal shapes."""
-    named = set(re.findall(r"(?<!\d)(?:256|384|512)(?!\d)", file))
+    named = set(re.findall(r"(?<!\d)(?:256|384|512)(?!\d)", without_counters(file)))
     if len(named) != 1:
         raise VargenError(
             f"The name {file} does not tell the size that it was trained at. Give size in pixels "

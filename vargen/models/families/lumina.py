@@ -28,7 +28,7 @@ from vargen.models.families.llama import (
 )
 from vargen.models.family import Entry, Shape, TokenizerFile
 from vargen.models.layout import Layout
-from vargen.models.origin import Origin
+from vargen.models.origin import Origin, without_counters
 from vargen.models.random_models import RandomText, random_checkpoint, random_origin
 from vargen.tokenizers import taming
 from vargen.tokenizers.base import ImageTokenizer
@@ -93,10 +93,10 @@ def open_lumina(origin: Origin, config: Settings) -> Lumina:
     """Settle the size and the text tokenizer, and only then fetch the weights."""
     folder, second = origin.folder, version_of(config) is SECOND
     place = Path(folder.place)
-    named = _SIZE_IN_NAME.findall(place.name)
+    named = _SIZE_IN_NAME.findall(without_counters(place.name))
     if not named and isinstance(folder.place, Path):  # a link, or `.`
         place = place.resolve()
-        named = _SIZE_IN_NAME.findall(place.name)
+        named = _SIZE_IN_NAME.findall(without_counters(place.name))
     if origin.size is None and len(named) != 1 and not second:
         raise VargenError(
             f"The name {place.name} does not tell the size that it was trained at. Give size in "
