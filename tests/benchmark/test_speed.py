@@ -1,11 +1,13 @@
 """The parts of `vargen speed` that are counts and arithmetic, not timings."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from vargen import VargenPipeline
+from vargen.benchmark import clock
 from vargen.benchmark.clock import seconds_in_turns
 from vargen.benchmark.speed import projection, roofline
 from vargen.models.transformer.config import CoreConfig
@@ -21,6 +23,18 @@ def test_works_take_turns():
     assert len(first) == len(second) > 1
 
 
+def test_on_a_gpu_the_wait_is_shared_by_the_queued_calls(monkeypatch):
+    now = [0]
+
+    def takes(seconds):
+        return lambda *_: now.__setitem__(0, now[0] + seconds)
+
+    monkeypatch.setattr(clock, "synchronise", takes(4))
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    assert clock.median_seconds(takes(1), torch.device("cuda"), 0) == 1.5
+    assert clock.median_seconds(takes(1), torch.device("cpu"), 0) == 5
+
+
 def test_four_bits_halve_the_reading():
     core = CoreConfig(768, 12, 12, 12, 64, 2048, 16384)
     wide, narrow = (
@@ -32,13 +46,13 @@ def test_four_bits_halve_the_reading():
 def test_the_limit_on_arithmetic_is_the_library_s_if_that_is_faster(mini, monkeypatch):
     used = []
 
-    def clock(works, device, budget):
+    def times(works, device, budget):
         used.clear()
         works[0]()
         return [[1e-9 if used else 1.0]]
 
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: used.append(a))
-    monkeypatch.setattr(roofline, "seconds_in_turns", clock)
+    monkeypatch.setattr(roofline, "seconds_in_turns", times)
     assert roofline.measure_roofline(mini.network, 0).arithmetic == pytest.approx(2e9 * 2048**3)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from vargen.runtime.loop import STEPS_BETWEEN_POLLS
 from vargen.utils.devices import synchronise
 
 WARM_UP_CALLS = 2
@@ -17,7 +18,11 @@ MIN_CALLS = 5
 def seconds_in_turns(
     works: Sequence[Callable[[], object]], device: torch.device, budget: float
 ) -> list[list[float]]:
-    """The times of each work's calls. They take turns, so a change of load touches all alike."""
+    """The times of each work's calls. They take turns, so a change of load touches all alike.
+
+    On a GPU a turn is the mean of as many calls as a pipeline queues before it waits for them.
+    """
+    queued = STEPS_BETWEEN_POLLS[device.type]
     for work in [*works] * WARM_UP_CALLS:
         work()
     times: list[list[float]] = [[] for _ in works]
@@ -26,9 +31,10 @@ def seconds_in_turns(
     while len(times[0]) < MIN_CALLS or time.perf_counter() < deadline:
         for work, own in zip(works, times, strict=True):
             started = time.perf_counter()
-            work()
+            for _ in range(queued):
+                work()
             synchronise(device)
-            own.append(time.perf_counter() - started)
+            own.append((time.perf_counter() - started) / queued)
     return times
 
 

@@ -59,7 +59,9 @@ def measure_roofline(network: LoadedModel, budget: float) -> Roofline:
     kernel = load_kernel() if device.type == "cpu" and precision not in DTYPES else None
     if kernel is None:
         side = 1024 if device.type == "cpu" else 8192
-        square = torch.ones(side, side, device=device, dtype=DTYPES.get(precision, torch.float16))
+        # Not ones, which draw less power and so run at a higher clock.
+        square = torch.randn(side, side, generator=torch.Generator().manual_seed(0))
+        square = square.to(device, DTYPES.get(precision, torch.float16))
         return Roofline(bandwidth, rate(2 * side**3, lambda: square @ square), precision)
     tall = Int8Linear(kernel, torch.ones(1, 1024).expand(max(1, size // 1024), -1))
     row = torch.ones(1, 1024)
