@@ -22,7 +22,7 @@ def seconds_in_turns(
 
     On a GPU a turn is the mean of as many calls as a pipeline queues before it waits for them.
     """
-    queued = STEPS_BETWEEN_POLLS[device.type]
+    queued = STEPS_BETWEEN_POLLS.get(device.type, 1)
     for work in [*works] * WARM_UP_CALLS:
         work()
     times: list[list[float]] = [[] for _ in works]
