@@ -50,6 +50,18 @@ def test_a_video_is_turned_and_stretched_as_a_player_would(tmp_path):
     assert upright.getpixel((29, 2))[2] > 200
 
 
+@pytest.mark.parametrize(
+    ("matrix", "mirror"),
+    [([-1, 0, 0, 0, 1], np.fliplr), ([0, 1, 0, 1, 0], lambda x: x.swapaxes(0, 1))],
+)
+def test_a_front_cameras_video_is_mirrored(tmp_path, matrix, mirror):
+    data = bytearray(write_video(FRAMES, tmp_path / "a.mp4").read_bytes())
+    (stored,) = last_frames(bytes(data), 1)
+    at = data.index(b"tkhd") + 44
+    data[at : at + 20] = (np.array(matrix) * 65536).astype(">i4").tobytes()
+    assert np.array_equal(last_frames(bytes(data), 1)[0], mirror(np.asarray(stored)))
+
+
 @pytest.mark.parametrize("name", ["a.mp4", "a.GIF"])
 def test_a_written_clip_keeps_its_colours_and_rate_and_replaces_nothing(tmp_path, name):
     save_video(FRAMES, tmp_path / name)

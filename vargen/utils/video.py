@@ -144,6 +144,10 @@ def _as_shown(frame: Any, pixel_aspect: float, what: str) -> Image.Image:
     if size[0] * size[1] > MAX_PIXELS:
         raise VargenError(f"Cannot read {what}: a frame has over {MAX_PIXELS:,} pixels. Shrink it.")
     image = read_image(Image.fromarray(frame.to_ndarray(format="rgba")))
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+        if a * d < b * c:  # it mirrors too, which `rotation` does not tell
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
     return image.resize(size).rotate(frame.rotation, expand=True)
 
 
