@@ -19,6 +19,7 @@ from vargen.metrics import (
     write_adm_npz,
 )
 from vargen.metrics.frechet import paired_frechet_distance
+from vargen.metrics.pairwise import count_twins
 
 
 def generator(count, width, prompts, noise):
@@ -141,3 +142,21 @@ def test_other_prompts_or_a_single_one_need_no_correction(tmp_path, ours, theirs
     scores = scorer.compare(*sets)
     assert scores["kid"].value == kernel_distance(*(one.cloud for one in sets)).value
     assert "precision" in scores
+
+
+def test_twins_that_no_file_records_are_seen(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(choice, "load_extractor", lambda *_: thumbnail_extractor())
+    ours = drawn(tmp_path / "ours", "abcdefghijklmnop", 0, recorded=False)
+    theirs = drawn(tmp_path / "theirs", "ponmlkjihgfedcba", 3, recorded=False)
+    assert "16 images have a near twin" in run(capsys, "score", ours, "--reference", theirs)[2]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "width", "spread"),
+    [(2, 2, 4, 1), (24, 24, 2, 1), (24, 24, 64, 1), (6, 200, 2, 1), (20, 200, 64, 0.5)],
+)
+def test_independent_sets_show_no_twins(ours, theirs, width, spread):
+    random = np.random.default_rng(0)
+    for _ in range(100):
+        sets = spread * random.normal(size=(ours, width)), random.normal(size=(theirs, width))
+        assert count_twins(*map(Cloud, sets)) == 0

@@ -9,12 +9,14 @@ from itertools import count
 
 import numpy as np
 import torch
+from scipy.special import bdtrc
 from torch import Tensor
 
 from vargen.metrics.estimate import Estimate
 
 NEIGHBOURS = 3
 BLOCK_PAIRS = 2**24  # 64 MB in float32, however many vectors there are
+MAX_TWIN_SEARCH = 10_000  # vectors in both sets
 Groups = tuple[np.ndarray, np.ndarray]  # a label for each vector of two sets, int64 [images]
 
 
@@ -94,6 +96,28 @@ def twin_groups(sample: Sequence[str | None], reference: Sequence[str | None]) -
         return np.array([labels[key] for key in keys])
 
     return label(sample), label(reference)
+
+
+def count_twins(sample: Cloud, reference: Cloud) -> int:
+    """The pairs across two sets that are each other's nearest, if they are most; or else 0.
+
+    Independent sets make such pairs no more often than chance, and less so the more they differ
+    (Schilling, 1986). So an excess shows shared prompts that no file records.
+    """
+    if len(sample) + len(reference) > MAX_TWIN_SEARCH:
+        return 0
+    both = Cloud(torch.cat([sample.points, reference.points]).cpu().numpy(), sample.points.device)
+    nearest = np.empty(len(both), np.int64)
+    for rows, block in both.distances(both):
+        block.diagonal(rows.start).fill_(torch.inf)
+        nearest[rows] = block.argmin(dim=1).cpu().numpy()
+    paired = np.flatnonzero(nearest[nearest] == np.arange(len(both)))
+    ours = paired < len(sample)
+    twins = int((ours & (nearest[paired] >= len(sample))).sum())
+    if 2 * twins <= min(len(sample), len(reference)):
+        return 0
+    chance = 2 * ours.sum() * (~ours).sum() / (len(paired) * (len(paired) - 1))
+    return twins if bdtrc(twins - 1, len(paired) // 2, chance) < 1e-3 else 0
 
 
 def kernel_distance(

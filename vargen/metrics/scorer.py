@@ -16,6 +16,7 @@ from vargen.metrics.inception_score import inception_score
 from vargen.metrics.pairwise import (
     NEIGHBOURS,
     Groups,
+    count_twins,
     kernel_distance,
     precision_recall,
     twin_groups,
@@ -209,14 +210,20 @@ def small_sample_warning(*counts: int | None) -> str | None:
 
 
 def shared_prompts_warning(sample: Statistics, reference: Statistics) -> str | None:
-    """What to tell the user if both sets are known to be drawn from the same prompts."""
-    if _twins(sample, reference) is None:
-        return None
-    return (
-        f"{reference.name} was drawn from the same prompts, so images have near twins. The kernel "
-        "distance leaves out those pairs; precision and recall, which they push to 1, are omitted; "
-        "and the Fréchet distance is lower than it would be against other prompts."
-    )
+    """What to tell the user if both sets are known, or seen, to come from the same prompts."""
+    if _twins(sample, reference) is not None:
+        return (
+            f"{reference.name} was drawn from the same prompts, so images have near twins. The "
+            "kernel distance leaves out those pairs; precision and recall, which they push to 1, "
+            "are omitted; and the Fréchet distance is lower than it would be against other prompts."
+        )
+    if sample.cloud and reference.cloud and (count := count_twins(sample.cloud, reference.cloud)):
+        return (
+            f"{count:,} images have a near twin in {reference.name}, as if both sets came from the "
+            "same prompts or originals. That makes both distances, precision and recall too good. "
+            "Use a reference of other prompts, or images that record theirs."
+        )
+    return None
 
 
 def shared_images_warning(sample: Statistics, reference: Statistics) -> str | None:
