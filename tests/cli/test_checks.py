@@ -1,6 +1,7 @@
 """What users type and name must not crash a command, flood it or drive their terminal."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -86,3 +87,10 @@ def test_imagenets_synset_ids_name_their_classes(name, label):
     assert class_names()[find_class(name)][0] == label
     with pytest.raises(VargenError, match="not among ImageNet's"):
         find_class("n00000001")
+
+
+def test_no_version_that_is_known_to_fail_is_declared():
+    script = Path(__file__).parents[2] / "scripts" / "check_minimum_versions.py"
+    lowest = runpy.run_path(str(script))["minimum_versions"]([])
+    assert lowest["typer"].release >= (0, 16)  # 0.15 raises on --help
+    assert lowest["diffusers"].release >= (0, 36)  # 0.35 does not import
