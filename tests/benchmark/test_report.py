@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 from bench_kit import QUICK, files, no_figures  # noqa: F401
 from bs4 import BeautifulSoup
-from evaluation_kit import isolated, thumbnail_extractor  # noqa: F401
+from evaluation_kit import isolated, pictures, thumbnail_extractor  # noqa: F401
 
 from vargen import metrics
 from vargen.benchmark.report import plot
 from vargen.benchmark.report.curves import curves
 from vargen.benchmark.report.headline import headline
 from vargen.benchmark.report.latex import escaped
+from vargen.benchmark.report.plot import figures
 from vargen.benchmark.report.writer import FILES, rebuild
 from vargen.benchmark.run import run_benchmark
 from vargen.utils.errors import VargenError
@@ -94,6 +95,26 @@ def test_the_headline_names_only_what_beats_ar_beyond_its_error():
     )
     assert "Best lossy: D" in line(slow, wild)
     assert line(("E", "lossless", 3, 0, False)).startswith("No method without loss")
+
+
+@pytest.mark.filterwarnings("ignore::vargen.utils.errors.VargenWarning")
+def test_distances_to_unlike_references_are_not_ranked(tmp_path, monkeypatch, mini, scored):
+    def remarked(report):
+        texts = " ".join(report["notes"]), figures(report)["plot"].caption
+        return ["its own ar as reference" in text for text in texts]
+
+    monkeypatch.setattr(metrics, "load_extractor", lambda *_: thumbnail_extractor())
+    plan = replace(QUICK, methods=["ar"], num_images=2, features="thumbnail", clip=False)
+    swept = replace(plan, sweeps=["guidance_scale=1,6"])
+    report = run_benchmark(mini, swept, tmp_path / "swept")
+    assert all(remarked(report)) and all(row["pareto_step_reduction"] for row in report["rows"])
+    given = replace(swept, reference=pictures(tmp_path / "real", 2))
+    report = run_benchmark(mini, given, tmp_path / "swept")
+    assert not any(remarked(report))
+    assert sum(row["pareto_step_reduction"] for row in report["rows"]) == 1
+    report = run_benchmark(mini, replace(plan, options={"guidance_scale": 6}), tmp_path / "one")
+    assert not any(remarked(report))
+    assert all(remarked(rebuild([scored, tmp_path / "one"], tmp_path / "both")))
 
 
 def test_sweeps_become_curves_with_a_colour_for_each_method():

@@ -144,16 +144,24 @@ def test_fresh_spares_another_programs_folder(tmp_path, mini):
         run_benchmark(mini, replace(TINY, fresh=True), tmp_path)
 
 
-def test_a_folder_has_one_writer_from_the_first_image_to_the_last_export(tmp_path, mini):
+def test_a_folder_has_one_writer_from_the_first_check_to_the_last_export(
+    tmp_path, mini, monkeypatch
+):
     stages = set()
 
     def intrude(what, *_):
+        stages.add(what)
         with pytest.raises(VargenError, match="Another vargen command"):
             run_benchmark(mini, replace(TINY, options={"guidance_scale": 3}), tmp_path)
-        stages.add(what)
 
-    run_benchmark(mini, replace(TINY, export_npz=True), tmp_path, intrude)
-    assert {"Drawing", "Exporting"} <= stages
+    def load_extractor(*_):  # the folder is still empty, so only a lock can refuse the other
+        intrude("Loading")
+        return thumbnail_extractor()
+
+    monkeypatch.setattr(metrics, "load_extractor", load_extractor)
+    plan = replace(SCORED, methods=["ar"], export_npz=True)
+    run_benchmark(mini, plan, tmp_path, intrude)
+    assert {"Loading", "Drawing", "Exporting"} <= stages
     with locked_folder(tmp_path):
         pass
 
@@ -214,7 +222,8 @@ def test_each_sampling_value_has_its_own_ar_and_baseline(tmp_path, monkeypatch, 
     monkeypatch.setattr(mini, "stream", spy)
     plan = replace(SCORED, methods=["exact:window=4"], sweeps=["guidance-scale=1,3"])
     plan = replace(plan, baseline="zipar:window=2", audit_images=1)
-    rows = run_benchmark(mini, plan, tmp_path)["rows"]
+    with pytest.warns(VargenWarning, match="do not compare"):
+        rows = run_benchmark(mini, plan, tmp_path)["rows"]
     assert [row["sampling"]["guidance_scale"] for row in rows] == [1, 1, 1, 3, 3, 3]
     for ar, zipar, exact in (rows[:3], rows[3:]):
         assert (exact["identical_to_ar"], exact["frechet_change_from_ar"]) == (1, 0)

@@ -21,6 +21,10 @@ OWN_REFERENCE_NOTE = (
     "two samples of one distribution. The sets share their prompts, so the kernel distance leaves "
     "out the pairs that match, and precision and recall, which those would push to 1, are omitted."
 )
+UNLIKE_REFERENCES_NOTE = (
+    "Each model or sampling value has its own ar as reference, so distances do not compare between "
+    "them: the less varied the images, the lower the distance. To compare them, pass --reference."
+)
 
 
 class Evaluator:

@@ -12,7 +12,7 @@ import torch
 
 import vargen
 from vargen.benchmark.digest import method_digest
-from vargen.benchmark.evaluator import Evaluator
+from vargen.benchmark.evaluator import UNLIKE_REFERENCES_NOTE, Evaluator
 from vargen.benchmark.export import Export, export_npz
 from vargen.benchmark.folder import Record
 from vargen.benchmark.generation import Generation
@@ -103,6 +103,8 @@ class _Run:
         self.generation.check(self.variants)
         with self.generation.memory.excluding():
             self.evaluator = Evaluator(self.plan, self.generation.pipe.device, self.progress)
+        if len(self.own_references) > 1:
+            warnings.warn(UNLIKE_REFERENCES_NOTE, VargenWarning, stacklevel=2)
         if stale:
             writer.remove_reports(self.manifest.root)
             self.manifest.remove(stale)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from vargen.benchmark.evaluator import UNLIKE_REFERENCES_NOTE
 from vargen.benchmark.report.curves import FAINT, INK, QUIET, Curve, curves
 from vargen.benchmark.report.tables import Report, Row, baseline_name
 from vargen.metrics.weights import import_extra
@@ -124,6 +125,8 @@ def _trade_off(report: Report) -> Figure:
         f"{distance} against {' and '.join([*swept, 'the savings'])}. Bars are one standard error: "
         f"against the savings, that of the change from {baseline_name(report)}. {marks}"
     )
+    if UNLIKE_REFERENCES_NOTE in report["notes"]:
+        caption += f" {UNLIKE_REFERENCES_NOTE}"
     return Figure(caption, panels, joined)
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 
+from vargen.benchmark.evaluator import OWN_REFERENCE, UNLIKE_REFERENCES_NOTE
 from vargen.benchmark.manifest import Manifest
 from vargen.benchmark.report.tables import Report, facts
 
@@ -44,6 +45,9 @@ def side_by_side(manifests: Sequence[Manifest], reports: Sequence[Report]) -> Re
     baselines = {report["baseline"] for report in reports}
     models = dict.fromkeys(report["settings"]["model"] for report in reports)
     notes = [WARNING.format(", ".join(unlike).lower())] * bool(unlike)
+    own = any(one.get("reference") == OWN_REFERENCE for one in protocols)
+    if own and unlike.keys() & {"Model", "Weights", "Sampling"}:
+        notes.append(UNLIKE_REFERENCES_NOTE)
     return {
         "format_version": reports[0]["format_version"],
         "settings": {

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vargen.benchmark import acceptance, audit
-from vargen.benchmark.evaluator import OWN_REFERENCE
+from vargen.benchmark.evaluator import OWN_REFERENCE, UNLIKE_REFERENCES_NOTE
 from vargen.benchmark.folder import Record, RunStore
 from vargen.benchmark.manifest import Entry, Manifest, first_report
 from vargen.benchmark.report.tables import FORMAT_VERSION, NOT_RECORDED, Report, Row
@@ -88,7 +88,13 @@ def summarise(manifest: Manifest, baseline: str | None = None) -> Report:
         notes.append(
             "Images/s does not compare: the rows were drawn on unlike machines or threads."
         )
-    _mark_fronts(rows)
+    fronts = [rows]
+    if (protocol or {}).get("reference") == OWN_REFERENCE:
+        swept = [row["sampling"] for row in rows if row["method"] == "ar"]
+        fronts = [[row for row in rows if row["sampling"] == values] for values in swept]
+    notes += [UNLIKE_REFERENCES_NOTE] * (len(fronts) > 1)
+    for comparable in fronts:
+        _mark_fronts(comparable)
     return {
         "format_version": FORMAT_VERSION,
         **{key: about.get(key, NOT_RECORDED) for key in ("vargen", "torch")},
