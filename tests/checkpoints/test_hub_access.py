@@ -12,9 +12,7 @@ from vargen import VargenError, VargenPipeline, VargenWarning
 from vargen.checkpoints.access import Access
 from vargen.checkpoints.sources import Folder
 from vargen.models.catalog import MINI_FOLDER
-from vargen.models.families.janus import _text_tokenizer
 from vargen.models.loading import load_model
-from vargen.models.origin import Origin
 
 OLD = "a" * 40
 
@@ -82,22 +80,6 @@ def test_an_adapter_beside_weights_on_the_hub_is_mentioned_offline_too(hub):
     for _ in range(2):
         with pytest.warns(VargenWarning, match="LoRA adapter lies beside"):
             load_model("some/mini")
-        hub.stop()
-
-
-def test_janus_notices_a_failed_fetch_of_its_special_tokens(hub, tmp_path):
-    (tmp_path / "files").mkdir()
-    save_text_tokenizer(tmp_path / "files", ["<begin_of_image>"])
-    hub.publish("some/janus", tmp_path / "files")
-    origin = Origin("janus", Folder("some/janus"))
-    origin.folder.file("tokenizer.json")
-    hub.refusals["some/janus"] = (503, None)
-    with pytest.raises(VargenError, match="503 for special_tokens_map"):
-        _text_tokenizer(origin)
-    hub.refusals.clear()
-    for _ in range(2):  # that there is no such file is remembered
-        with pytest.warns(VargenWarning, match="roles are spelled out"):
-            _text_tokenizer(origin)
         hub.stop()
 
 

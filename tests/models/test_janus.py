@@ -10,8 +10,9 @@ from family_kit import assert_every_method_runs, edit_config, save_text_tokenize
 from support import branch_logits
 from transformers import JanusConfig, JanusForConditionalGeneration
 
-from vargen import VargenError, VargenPipeline
+from vargen import VargenError, VargenPipeline, VargenWarning
 from vargen.benchmark.doctor.reference import transformers_logits
+from vargen.checkpoints.sources import Folder
 from vargen.models.loading import load_model
 
 # The configurations name other ids for the first two, as DeepSeek's own do by omission.
@@ -201,6 +202,23 @@ def test_roles_that_only_the_special_tokens_map_lists_are_single_tokens(folders,
     expected = PreTrainedTokenizerFast.from_pretrained(folder).encode(turn)
     assert len(expected) == 8
     assert load_model(folder).text.encode(turn) == expected
+
+
+def test_a_failed_fetch_of_the_special_tokens_map_is_noticed(folders, monkeypatch, tmp_path):
+    folder = shutil.copytree(folders["original"], tmp_path / "model")
+    save_text_tokenizer(folder, SPECIAL[3:])
+    with stand_in_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish("some/janus", folder)
+        for name in hub.repos["some/janus"]:
+            Folder("some/janus").file(name)
+        hub.refusals["some/janus"] = (503, None)
+        with pytest.raises(VargenError, match="503 for special_tokens_map"):
+            load_model("some/janus")
+        hub.refusals.clear()
+        for _ in range(2):  # that there is no such file is remembered
+            with pytest.warns(VargenWarning, match="roles are spelled out"):
+                load_model("some/janus")
+            hub.stop()
 
 
 @pytest.mark.parametrize("layout", ["transformers", "original"])
