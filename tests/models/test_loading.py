@@ -145,11 +145,31 @@ def test_what_the_tensors_cannot_tell_is_asked_for(tiny):
     assert load_model(named, heads=2, size=96).grid == (6, 6)
 
 
-def test_a_count_of_steps_is_no_size(tiny):
-    path = tiny.rename(tiny.with_name("epoch=3-step=512.ckpt"))
+@pytest.mark.parametrize(
+    "name", ["epoch=3-step=512", "ep256", "512steps", "256k", "bs256", "batch_size_256", "seed_512"]
+)
+def test_another_count_in_a_name_is_no_size(tiny, name):
     with pytest.raises(VargenError, match="Give size"):
-        load_model(path, heads=2)
-    assert load_model(path.rename(path.with_name("256_iter512.pt")), heads=2).grid == (16, 16)
+        load_model(tiny.rename(tiny.with_name(f"gpt_{name}.ckpt")), heads=2)
+
+
+@pytest.mark.parametrize(
+    "name", ["384_iter512", "384_step_512", "10epochs_384", "bs256_res384", "sheep_384", "384px"]
+)
+def test_a_size_is_found_beside_other_counts(tiny, name):
+    assert load_model(tiny.rename(tiny.with_name(f"{name}.pt")), heads=2).grid == (24, 24)
+
+
+def test_what_is_read_late_is_found_from_another_working_directory(tiny, monkeypatch):
+    own = torch.load(save_small_vq(tiny.with_name("vq_ds16_c2i.pt")))["model"]
+    monkeypatch.chdir(tiny.parent)
+    model = load_model(tiny.name, heads=2, size=96)
+    (elsewhere := tiny.with_name("elsewhere")).mkdir()
+    other = own | {"quantize.embedding.weight": -own["quantize.embedding.weight"]}
+    torch.save({"model": other}, elsewhere / "vq_ds16_c2i.pt")
+    monkeypatch.chdir(elsewhere)
+    wanted = load_model(tiny, heads=2, size=96).tokenizer.code_vectors()
+    assert torch.equal(model.tokenizer.code_vectors(), wanted)
 
 
 def test_a_folder_stands_for_its_one_generator(tiny):

@@ -108,9 +108,12 @@ def test_what_is_missing_or_ambiguous_is_said(opened):
         opened({"state_dict": under("gpt.", PLAIN) | {"control.weight": torch.ones(1)}})
 
 
-def test_lightnings_hyperparameters_are_read_and_its_tokenizer_used(opened, monkeypatch, tmp_path):
-    kind = type("AttributeDict", (dict,), {"__module__": "lightning_fabric.data"})
-    for name in ("lightning_fabric", "lightning_fabric.data"):
+@pytest.mark.parametrize("package", ["lightning", "lightning_fabric"])
+def test_lightnings_settings_are_read_and_its_tokenizer_used(
+    opened, monkeypatch, tmp_path, package
+):
+    kind = type("AttributeDict", (dict,), {"__module__": f"{package}.data"})
+    for name in (package, f"{package}.data"):
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(AttributeDict=kind))
     vq = torch.load(save_small_vq(tmp_path / "vq.pt"))["model"]
     weights = under("model.", PLAIN) | under("vq_model.", vq)
@@ -194,6 +197,7 @@ def test_a_shard_stands_for_its_own_index_and_a_stale_index_loses(tmp_path):
 @pytest.mark.parametrize("name", ["Janus-Pro-1B", "deepseek-ai/Janus-Pro-1B"])
 def test_a_local_copy_beats_the_hub_id_that_it_is_named_after(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     shutil.copytree(MINI_FOLDER, name)
     assert load_model(name).core == load_model("mini").core
     shutil.copytree(MINI_FOLDER, "mini")
@@ -211,6 +215,13 @@ def test_an_adapter_is_mentioned_and_never_taken_for_a_model(tmp_path):
     for source in (tmp_path, folder / "adapter_model.safetensors"):
         with pytest.raises(VargenError, match="is a LoRA adapter, not a model"):
             load_model(source)
+
+
+@pytest.mark.parametrize("name", ["adapter_model.bin", "pytorch_lora_weights.safetensors"])
+def test_an_adapter_with_no_config_is_mentioned(opened, tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.warns(VargenWarning, match=f"LoRA adapter lies beside.*{name}"):
+        opened({"model": PLAIN})
 
 
 def test_an_adapter_inside_a_trainers_file_is_mentioned(opened):

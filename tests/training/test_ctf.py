@@ -168,7 +168,7 @@ def test_parts_of_different_clusterings_are_refused(speckles, tmp_path, run, nam
         speckles, tmp_path / "other", **CTF | {"seed": 1, "steps": 1, "refiner_steps": 1}
     )
     shutil.copy(run.output / f"{name}.safetensors", other.output)
-    with pytest.raises(VargenError, match="clusters its codes otherwise"):
+    with pytest.raises(VargenError, match="Use the files that one"):
         VargenPipeline.from_pretrained(other.output)("moth")
 
 

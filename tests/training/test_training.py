@@ -108,6 +108,7 @@ def test_captions_come_from_tables_notes_names_and_folders(tmp_path):
         ({"format_version": 3}, "Upgrade vargen"),
         ({"grid": "16"}, "wrong entry"),
         ({"core": {}}, "wrong entry"),
+        ({"defaults": {"guidance_scale": None}}, r"config\.json.*guidance_scale"),
         ({"terms": {"words": ["one"]}, "term_order": ["one"]}, "wrong shape"),
     ],
 )

@@ -1,13 +1,14 @@
 """Each image trains on its own caption, and no setting or file is passed over in silence."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from training_support import FLAGS, SMALL, paint
 
-from vargen import VargenWarning
+from vargen import VargenError, VargenWarning
 from vargen.models.conditioning.words import Group, Terms
 from vargen.models.loading import load_model
 from vargen.training.captions import captioned_images, known_captions
@@ -64,6 +65,14 @@ def test_a_file_that_may_hold_the_captions_is_mentioned(tmp_path, name):
         captions(tmp_path, {name: "a tabby"})
 
 
+@pytest.mark.filterwarnings("error::vargen.VargenWarning")
+def test_names_that_are_ids_are_mentioned(tmp_path):
+    captions(tmp_path, dict.fromkeys(["red_rose_12.png", "3d car.png", "roses/IMG_1.png"]))
+    with pytest.warns(VargenWarning, match="3 of 6 look like ids, such as '10090 d02c613f m'"):
+        names = ["IMG_20200101_1234.jpg", "n0123_45.JPEG", "10090_d02c613f_m.jpg"]
+        captions(tmp_path, dict.fromkeys(f"roses/{name}" for name in names))
+
+
 def test_two_tables_that_disagree_are_mentioned(tmp_path):
     files = {"1.png": None, "captions.csv": "file_name,text\n1.png,owl\n"}
     with pytest.warns(VargenWarning, match=r"captions\.csv and .*metadata\.csv"):
@@ -104,3 +113,32 @@ def test_what_a_parent_overrules_is_said(vargen, data):
     assert "terms.json" not in vargen(*child, "a", "--size", SMALL["size"]).err
     write_terms(data, warm=["red"], cool=["icy"])
     assert "terms.json is not used" in " ".join(vargen(*child, "b").err.split())
+
+
+def test_a_run_that_has_gone_further_than_asked_says_so(vargen, data):
+    vargen("train", data, *TRAIN, "--steps", 2)
+    said = " ".join(vargen("train", data, *TRAIN).err.split())
+    assert "has had 2 steps, more than the 1" in said
+    assert "nothing is left to train" in said
+    assert "more than" not in vargen("train", data, *TRAIN, "--steps", 2).err
+
+
+def test_sorted_terms_do_not_resume_and_are_named_as_a_cause(vargen, data):
+    write_terms(data, warm=["red"], cool=["blue"])
+    vargen("train", data, *TRAIN)
+    write_terms(data, cool=["blue"], warm=["red"])
+    assert "order of terms" in " ".join(vargen("train", data, *TRAIN, status=2).err.split())
+
+
+def test_the_files_of_two_runs_are_not_mixed_but_a_fine_tunes_fit(vargen, data):
+    vargen("train", data, *TRAIN)
+    vargen("train", data, "--from", "model", "--steps", 1, "-o", "child")
+    paint(data / "red_square.png", "orange")
+    vargen("train", data, *TRAIN, "-o", "other")
+    assert load_model(shutil.copy("child/model.safetensors", "model/tuned.safetensors")).tokenizer
+    with pytest.raises(VargenError, match="different runs"):
+        load_model(shutil.copy("other/model.safetensors", "model/tuned.safetensors"))
+    early = load_model("model")
+    shutil.copy("other/tokenizer.safetensors", "model")
+    with pytest.raises(VargenError, match="different runs"):
+        early.load_tokenizer()

@@ -39,7 +39,8 @@ _WRAPPER = re.compile(
 # What trainers save beside a model, under the same suffixes.
 _NOT_A_MODEL = re.compile(
     r"(optim|optimi[sz]er|(lr_)?scheduler|(grad_)?scaler|sampler|rng_states?|random_states"
-    r"|training_args|training-state|adapter_model|.*_optim_states)([_.-]?(\d+|of|rank|state))*"
+    r"|training_args|training-state|adapter_model|pytorch_lora_weights|.*_optim_states)"
+    r"([_.-]?(\d+|of|rank|state))*"
 )
 
 

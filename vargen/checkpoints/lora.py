@@ -26,6 +26,8 @@ from vargen.utils.sampling import check_number
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# With diffusers' names, whose files carry no such config.
+ADAPTER_FILES = (*WEIGHTS, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
 BLOCK = 2**22  # elements merged at a time, in float64
 # A layer, and which of its tensors. A state dict that PEFT did not save has the adapter's name too.
 _KEY = re.compile(

@@ -105,6 +105,7 @@ def locate(source: str | Path, access: Access = DEFAULT_ACCESS) -> tuple[Folder,
     """
     path = user_path(source)
     if os.path.exists(path) and str(source):  # noqa: PTH110 (pathlib's raises on a long name)
+        path = path.absolute()  # some files are read late, perhaps from another working directory
         return (
             (Folder(path, access), None)
             if path.is_dir()

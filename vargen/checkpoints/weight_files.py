@@ -24,6 +24,7 @@ from vargen.checkpoints.pickles import recorded_arguments, stand_ins, state_dict
 from vargen.checkpoints.torchscript import read_torchscript
 from vargen.utils.errors import VargenError
 
+STAMP = "vargen_stamp"  # in the metadata of safetensors files that belong together
 _SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -83,7 +84,7 @@ class Contents:
     Attributes:
         parts: Each state dict by its dotted place in the file, such as `trainer.vae_local`, or ""
             for the top. The one that stands for the file comes first.
-        recorded: The training script's arguments, if it saved them.
+        recorded: The training script's arguments, if it saved them; or a `STAMP`.
     """
 
     parts: dict[str, dict[str, Weight]]
@@ -98,7 +99,7 @@ def index_file(path: Path) -> Contents:
     except OSError as error:
         raise VargenError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if head[8:9] == b"{" and b"\0" in head[:8]:
-        return Contents({"": _index_safetensors(path)}, {})
+        return _index_safetensors(path)
     if head.startswith((b"PK\x03\x04", b"\x80")):
         return _index_pickle(path, zipped=head.startswith(b"PK"))
     if head.startswith(b"version https://git-lfs"):
@@ -126,7 +127,7 @@ def _damaged(path: Path, reason: object) -> VargenError:
     )
 
 
-def _index_safetensors(path: Path) -> dict[str, Weight]:
+def _index_safetensors(path: Path) -> Contents:
     try:
         with safe_open(path, "numpy"):  # validates the header against the file's length
             pass
@@ -135,7 +136,7 @@ def _index_safetensors(path: Path) -> dict[str, Weight]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
     modified = path.stat().st_mtime_ns
     weights: dict[str, Weight] = {}
     for key, entry in header.items():
@@ -146,7 +147,7 @@ def _index_safetensors(path: Path) -> dict[str, Weight]:
             )
         dtype, offset = _SAFETENSORS_DTYPES[entry["dtype"]], 8 + length + entry["data_offsets"][0]
         weights[key] = _OnDisk(tuple(entry["shape"]), dtype, path.absolute(), offset, modified)
-    return weights
+    return Contents({"": weights}, {key: x for key, x in metadata.items() if key == STAMP})
 
 
 def _index_pickle(path: Path, zipped: bool) -> Contents:

@@ -137,7 +137,9 @@ def train(
 
 
 def _train(run: TrainingRun) -> None:
-    if done := sum(stage.done for stage in run.stages):
+    if all(stage.done >= stage.steps for stage in run.stages):
+        say(f"Resuming a finished run: nothing is left to train in {run.output}.")
+    elif done := sum(stage.done for stage in run.stages):
         say(f"Resuming after step {done}.")
     with progress_bars() as bars:
         tasks = {s.name: bars.add_task(s.name, total=s.steps, completed=s.done) for s in run.stages}

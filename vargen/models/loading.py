@@ -11,7 +11,7 @@ from pathlib import Path
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
 from vargen.checkpoints.checkpoint import open_checkpoint
 from vargen.checkpoints.config_file import Settings
-from vargen.checkpoints.lora import Adapter
+from vargen.checkpoints.lora import ADAPTER_FILES, Adapter
 from vargen.checkpoints.sources import Folder, locate
 from vargen.models import recognition
 from vargen.models.adapters import adapted
@@ -147,14 +147,15 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
 
 def _mention_adapter(folder: Folder, name: str, fresh: bool) -> None:
     """The hub is asked only about a model that was `fresh`ly fetched."""
+    fix = None
     with suppress(VargenError):
         if (folder.optional if fresh else folder.at_hand)(ADAPTER_CONFIG):
-            warnings.warn(
-                f"A LoRA adapter lies beside the weights of {name}, and is not used. To use it, "
-                f"give {folder.place} as lora (--lora) or to load_lora_weights.",
-                VargenWarning,
-                stacklevel=3,
-            )
+            fix = f"To use it, give {folder.place} as lora (--lora) or to load_lora_weights."
+        elif bare := next(filter(folder.at_hand, ADAPTER_FILES), None):
+            fix = f"As {bare} has no {ADAPTER_CONFIG}, merge it into the weights first."
+    if fix:
+        message = f"A LoRA adapter lies beside the weights of {name}, and is not used. {fix}"
+        warnings.warn(message, VargenWarning, stacklevel=3)
 
 
 def _check_published(entry: Entry, origin: Origin, classes: object = None) -> None:

@@ -18,11 +18,15 @@ from vargen.tokenizers.loading import open_tokenizer
 from vargen.utils.errors import VargenError, VargenWarning, quoted
 from vargen.utils.sampling import check_number
 
-_COUNTER = re.compile(r"(step|epoch|iter)s?[-_=]?\d+|^checkpoint-\d+$", re.IGNORECASE)
+_COUNTER = re.compile(
+    r"\d+(k?(step|epoch|iter)s?|ep|k)(?![a-z\d])|^checkpoint-\d+$"
+    r"|((step|epoch|iter)s?|(?<![a-z])(ep|g?bs|batch([-_]?size)?|seed|rank))[-_=]?\d+",
+    re.IGNORECASE,
+)
 
 
 def without_counters(name: str) -> str:
-    """A checkpoint's name without the numbers of steps and epochs, which may look like sizes."""
+    """A checkpoint's name without its steps, batch size and such, which may look like sizes."""
     return _COUNTER.sub("", name)
 
 

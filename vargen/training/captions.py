@@ -25,6 +25,7 @@ TABLES = {
 }
 CAPTION_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".caption"}
 _NO_CAPTIONS = re.compile("terms|config|readme|licen[cs]e|notice", re.IGNORECASE)
+_ID = re.compile(r"\d{5}|[^\W\d]\d{3}|\d[a-f]+\d")  # but not a year, nor "3d"
 COLUMNS = {
     "file": ("file_name", "filename", "file", "image", "path"),
     "text": ("text", "caption", "prompt"),
@@ -59,6 +60,14 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
         message = f"{len(bare)} pictures, such as {bare[0]}, have no caption: their names serve."
         warnings.warn(message, VargenWarning, stacklevel=2)
     pairs = [(path, written.get(path, _name_caption(path))) for path in paths]
+    ids = [] if written else [caption for _, caption in pairs if _ID.search(caption)]
+    if 2 * len(ids) >= len(pairs):
+        message = (
+            f"The images' names serve as captions, and {len(ids):,} of {len(pairs):,} look like "
+            f"ids, such as {quoted(ids[0])}. Give a metadata.csv, or name them by a number alone "
+            "to have their folders' names serve."
+        )
+        warnings.warn(message, VargenWarning, stacklevel=2)
     for path, caption in pairs:
         if not split_words(caption):
             raise VargenError(

@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -29,7 +30,7 @@ from vargen.training.network import Generator, QueryGenerator
 from vargen.training.recipe import PATCH, Recipe
 from vargen.training.stages import decoder_stage, generator_stage, refiner_stage
 from vargen.training.state import check_same_run, intact, read_state, write_state
-from vargen.utils.errors import VargenError
+from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import check_writable, remove_scratch_files
 from vargen.utils.images import read_image
 from vargen.utils.sampling import Sampling
@@ -114,6 +115,13 @@ class TrainingRun:
         for stage in self.stages if saved else []:
             with intact(output):
                 stage.restore(saved[stage.name])
+            if stage.done > stage.steps:
+                warnings.warn(
+                    f"The {stage.name} in {output} has had {stage.done} steps, more than the "
+                    f"{stage.steps} asked for, and keeps them. For fewer, choose another --output.",
+                    VargenWarning,
+                    stacklevel=2,
+                )
 
     def train(self, report: Report, stop: Callable[[], bool] = lambda: False) -> None:
         """Take the remaining steps, or those until `stop`. It saves every minute and at the end."""

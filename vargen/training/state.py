@@ -64,7 +64,10 @@ def intact(folder: Path) -> Iterator[None]:
 
 def check_same_run(folder: Path, saved: dict[str, Any], settings: dict[str, Any]) -> None:
     """Refuse to resume with settings that would make it another run."""
-    names = {"data": "other pictures or captions", "parent": "another --from, or none"}
+    names = {
+        "data": "other pictures or captions, or another list or order of terms",
+        "parent": "another --from, or none",
+    }
     changes = [
         names.get(key, f"{key}={saved.get(key)}")
         for key in settings | saved

@@ -94,7 +94,7 @@ def open_lumina(origin: Origin, config: Settings) -> Lumina:
     folder, second = origin.folder, version_of(config) is SECOND
     place = Path(folder.place)
     named = _SIZE_IN_NAME.findall(without_counters(place.name))
-    if not named and isinstance(folder.place, Path):  # a link, or `.`
+    if not named and isinstance(folder.place, Path):  # a link, or `..`
         place = place.resolve()
         named = _SIZE_IN_NAME.findall(without_counters(place.name))
     if origin.size is None and len(named) != 1 and not second:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from torch import Tensor
 from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from vargen.checkpoints.config_file import Settings
 from vargen.checkpoints.sources import Folder
+from vargen.checkpoints.weight_files import STAMP
 from vargen.models.adapters import Adaptable
 from vargen.models.base import Conditioning, Embedder, Kind, Prefix, Prompt
 from vargen.models.catalog import BUNDLED, MINI_FOLDER, MINI_TYPE
@@ -71,7 +74,7 @@ class MiniConfig:
             values = {field.name: record[field.name] for field in dataclasses.fields(MiniConfig)}
             values |= {
                 "core": CoreConfig(**record["core"]),
-                "defaults": Sampling(**record["defaults"]),
+                "defaults": _stored_defaults(record, path),
                 "terms": _stored_terms(record, path),
             }
             config = MiniConfig(**values)
@@ -90,6 +93,13 @@ class MiniConfig:
                 "`vargen train` wrote."
             ) from error
         return config
+
+
+def _stored_defaults(record: dict[str, Any], path: Path) -> Sampling:
+    try:
+        return Sampling(**record["defaults"])
+    except VargenError as error:  # which would read as a fault in the user's own options
+        raise VargenError(f"In the defaults of {path}: {error}") from error
 
 
 def _stored_terms(record: dict[str, Any], path: Path) -> Terms:
@@ -130,9 +140,13 @@ def save_folder(
         others: The tensors of further files, by their names.
     """
     parts = {WORDS_FILE: sketcher.state_dict(), TOKENIZER_FILE: tokenizer.state_dict()}
+    # What the ids of codes and of terms mean. A model and those that start from it share that.
+    meanings = hashlib.sha256(tokenizer.codebook.cpu().half().numpy().tobytes())
+    meanings.update(json.dumps(config.terms.names).encode())
+    stamp = {STAMP: meanings.hexdigest()[:16]}
     for name, tensors in {WEIGHTS_FILE: weights, **parts, **(others or {})}.items():
         halves = {key: tensor.cpu().half().contiguous() for key, tensor in tensors.items()}
-        write_bytes(folder / name, safetensors.torch.save(halves))
+        write_bytes(folder / name, safetensors.torch.save(halves, stamp))
     header = {"model_type": MINI_TYPE, "format_version": FORMAT_VERSION}
     order = {"term_order": config.terms.names}  # a list, as JSON tools may reorder keys
     write_json(folder / CONFIG_FILE, header | dataclasses.asdict(config) | order)
@@ -159,9 +173,8 @@ class MiniModel(Adaptable):
         self.checkpoint.require(self.core.shapes() | tables)
         with torch.device("meta"):
             sketcher = Sketcher(len(config.terms.names), width, config.grid, config.map_channels)
-        self.sketcher = (
-            open_checkpoint(shared.file(WORDS_FILE)).fill(sketcher).requires_grad_(False)
-        )
+        self._stamp = checkpoint.recorded.get(STAMP)
+        self.sketcher = self._companion(WORDS_FILE).fill(sketcher)
 
     @lazy
     def tables(self) -> dict[str, Tensor]:
@@ -187,7 +200,18 @@ class MiniModel(Adaptable):
     def load_tokenizer(self) -> ImageTokenizer:
         with torch.device("meta"):
             tokenizer = PatchTokenizer(**self.config.tokenizer)
-        return open_checkpoint(self.shared.file(TOKENIZER_FILE)).fill(tokenizer)
+        return self._companion(TOKENIZER_FILE).fill(tokenizer)
+
+    def _companion(self, name: str) -> Checkpoint:
+        """Another run's file may have the same shapes. Earlier releases stamped none."""
+        file = open_checkpoint(self.shared.file(name))
+        if self._stamp and file.recorded.get(STAMP, self._stamp) != self._stamp:
+            raise VargenError(
+                f"{file.source} and the transformer of {self.name} are from different runs, with "
+                "other codes or terms. Use the files that one `vargen train` wrote, or load the "
+                "model again if it has been replaced."
+            )
+        return file
 
     def _table_shapes(self) -> dict[str, tuple[int, ...]]:
         return {
