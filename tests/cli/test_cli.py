@@ -1,6 +1,7 @@
 """`generate`, `info`, `compare` and `speed`, as a user runs them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
+from safetensors.torch import load_file, save_file
 
 from vargen.benchmark.sheet import RAMP, step_map
 from vargen.benchmark.speed import roofline as speed_floor
+from vargen.models.catalog import BUNDLED
 from vargen.models.transformer.core import CoreConfig
 from vargen.utils.files import slug
 from vargen.utils.png import read_settings, save_image
@@ -67,10 +70,30 @@ def test_a_picture_replays_from_its_settings(vargen, suffix):
     stored = json.loads(vargen("info", first, "--json").out)
     assert (stored["prompt"], stored["top_k"], stored["format_version"]) == ("fox 狐", 9, 2)
     assert "fox 狐" in vargen("info", first).out
-    vargen("generate", "--from", first, "-o", f"b{suffix}")
+    assert "another picture" not in vargen("generate", "--from", first, "-o", f"b{suffix}").err
     assert Path(f"b{suffix}").read_bytes() == Path(first).read_bytes()
-    vargen("generate", "--from", first, "--seed", 1, "-o", f"c{suffix}")
+    reseeded = vargen("generate", "--from", first, "--seed", 1, "-o", f"c{suffix}")
     assert not np.array_equal(pixels(f"c{suffix}"), pixels(first))
+    assert "another picture" not in reseeded.err
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_a_replay_says_when_the_model_has_changed(vargen, name):
+    shutil.copytree(BUNDLED / "mini", "mine")
+    vargen("generate", "fox", "--model", "mine", "--seed", 0, "-o", name)
+    assert "Warning" not in vargen("generate", "--from", name).err
+    weights = load_file("mine/model.safetensors")
+    save_file({key: x * 0.5 for key, x in weights.items()}, "mine/model.safetensors")
+    run = vargen("generate", "--from", name, "-o", name, "--overwrite")
+    assert "mine has changed" in " ".join(run.err.split())
+
+
+def test_a_cut_off_picture_is_drawn_again(vargen):
+    vargen("generate", "fox", "-o", "a.png")
+    whole = Path("a.png").read_bytes()
+    Path("a.png").write_bytes(whole[:-200])
+    vargen("generate", "--from", "a.png", "-o", "a.png", "--overwrite")
+    assert Path("a.png").read_bytes() == whole
 
 
 def test_a_picture_from_a_gpu_replays_here_with_a_warning(vargen, mini):

@@ -80,7 +80,8 @@ def test_a_clip_is_drawn_again_from_its_stored_settings(vargen, folder):
     assert "1 clip, seed 3" in first.err
     assert last_frames("drive-3.mp4", 17)[0].size == (48, 32)
     for name in ("again.mp4", "again.gif"):
-        vargen("generate", "--from", "drive-3.mp4", "--video", video, "-o", name)
+        run = vargen("generate", "--from", "drive-3.mp4", "--video", video, "-o", name)
+        assert "another picture" not in run.err
     assert Path("again.mp4").read_bytes() == Path("drive-3.mp4").read_bytes()
     stored = json.loads(vargen("info", "again.gif", "--json").out)
     wanted = {"seed": 3, "top_p": 0.7, "num_frames": 17, "num_input_frames": 9, "input": "video"}

@@ -83,7 +83,10 @@ def test_every_method_of_the_bundled_models_has_a_png():
 def test_a_jpeg_keeps_its_settings(vargen):
     settings = read_settings(FILES / "fox.jpg")
     assert (settings.prompt, settings.seed, settings.precision) == ("fox", 25, "int8")
-    vargen("generate", "--from", FILES / "fox.jpg", "--device", "cpu", "--output", "again.jpg")
+    run = vargen(
+        "generate", "--from", FILES / "fox.jpg", "--device", "cpu", "--output", "again.jpg"
+    )
+    assert "another picture" not in run.err
     assert np.abs(pixels("again.jpg").astype(int) - pixels(FILES / "fox.jpg")).mean() < 0.5
 
 

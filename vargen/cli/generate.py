@@ -11,6 +11,7 @@ import typer
 from vargen.cli import options
 from vargen.cli.console import print_json, print_table, progress_bars, say, show
 from vargen.cli.destination import Destination
+from vargen.cli.replay import check_restored, replayed, warn_if_unlike
 from vargen.cli.tally import Tally
 from vargen.utils.errors import VargenError
 from vargen.utils.files import slug
@@ -78,7 +79,7 @@ def generate(
 
         texts += read_prompts(prompts, column)
     if replay is not None:
-        arguments = _replayed(replay, arguments)
+        arguments = replayed(replay, arguments)
         if "input" in arguments and image is None and video is None:
             raise VargenError(
                 f"{replay} was drawn from an input, which it does not hold. Pass that again: "
@@ -105,7 +106,7 @@ def generate(
         last_frames(video, 1)  # so is a file that cannot be read
     pipe = options.open_pipeline(arguments, clips=True)
     _check_kind(pipe.model, clips)
-    _check_restored(replay, arguments.get("expected", {}), pipe.source)
+    check_restored(replay, arguments.get("expected", {}), pipe.source)
     chosen = asked or parse_method(default_method(pipe.model))
     with progress_bars() as bars:
         bar = bars.add_task("Drawing", total=count * best_of)
@@ -125,6 +126,8 @@ def generate(
             settings, stats = result.settings, result.stats
             text = pipe.model.describe(texts[result.index // num_images])
             name = f"{slug(text or (video or image or Path()).stem)}-{settings.seed}"
+            if replay is not None and result.index == 0:  # before the file may be overwritten
+                warn_if_unlike(replay, settings, result.image)
             held[result.index] = {
                 "path": str(destination.save(result.image, result.index, name, settings)),
                 "prompt": settings.prompt,
@@ -137,11 +140,6 @@ def generate(
             }
             if result.score is not None:
                 held[result.index]["score"] = result.score
-            if arguments.get("input_digest") not in (None, settings.input_digest):
-                say(
-                    f"Warning: {replay} was drawn from another image, mask or video than these.",
-                    "yellow",
-                )
             drawn.add(result)
             while record := held.pop(printed, None):
                 print_json(record) if as_json else show(record["path"])
@@ -170,70 +168,6 @@ def _check_kind(model: Any, clips: bool) -> None:
 
     if clips != isinstance(model, VideoModel):
         raise VargenError(NO_PROMPT) if clips else _takes_no_prompt(model.name)
-
-
-def _replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
-    """A picture's settings, overridden by the options that were given."""
-    from vargen.utils.png import read_settings
-
-    settings = read_settings(path)
-
-    # Before the back end was recorded, the precision settled it.
-    stored = {"backend": "c" if settings.precision == "int8" else "torch"} | settings.record()
-    if arguments.get("model", settings.model) != settings.model:  # its defaults and sizes apply
-        if settings.lora and "lora" not in arguments:
-            say(
-                f"Warning: {path} had the adapter {settings.lora}. To keep it, give --lora.",
-                "yellow",
-            )
-        kept = ("prompt", "seed", "method", "device", "precision", "backend")
-        stored = {key: stored[key] for key in kept}
-    _drop_unusable(path, stored, arguments)
-    pinned = {"lora": "lora_digest", "revision": "revision"}
-    expected = {
-        key: stored[key] for x, key in pinned.items() if key in stored and x not in arguments
-    }
-    return stored | arguments | {"expected": expected}
-
-
-def _check_restored(path: Path | None, expected: dict[str, str], source: dict[str, Any]) -> None:
-    """A stored name may mean other weights by now."""
-    if expected.get("revision") not in (None, source.get("revision")):
-        raise VargenError(
-            f"{path} was drawn by the hub's {source['model']} at revision {expected['revision']}, "
-            "but here that name is a local path. Run this in another folder."
-        )
-    if expected.get("lora_digest") not in (None, source.get("lora_digest")):
-        raise VargenError(
-            f"The adapter {source['lora']} has changed since {path} was drawn. Name the one of "
-            "that time with --lora, or this one to use it all the same."
-        )
-
-
-def _drop_unusable(path: Path, stored: dict[str, Any], arguments: dict[str, Any]) -> None:
-    """Remove a stored back end, device or precision that cannot run here, with a warning."""
-    from vargen.engine.loaded_model import choose_precision
-    from vargen.utils.devices import choose_device
-
-    def usable(backend: str) -> bool:
-        how = stored | {"backend": backend} | arguments
-        try:
-            choose_precision(how["precision"], choose_device(how["device"]), how["backend"])
-        except VargenError:
-            return False
-        return True
-
-    if "precision" in arguments and not usable(stored["backend"]) and usable("auto"):
-        del stored["backend"]  # it goes with the precision that was replaced
-    elif not usable(stored["backend"]):
-        lost = f"by the {stored.pop('backend')} back end"
-        if not usable("auto"):
-            lost = f"on {stored.pop('device')} at {stored.pop('precision')}"
-        # The user's own mistakes are errors.
-        own = {"device": "auto", "precision": "auto", "backend": "auto"} | stored | arguments
-        choose_precision(own["precision"], choose_device(own["device"]), own["backend"])
-        message = f"{path} was drawn {lost}, which cannot be used here. The picture may differ."
-        say(f"Warning: {message}", "yellow")
 
 
 def info(

@@ -1,0 +1,111 @@
+"""`generate --from`: restoring a picture's settings, and saying when they draw another one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vargen.cli.console import say
+from vargen.utils.errors import VargenError
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from vargen.utils.png import Settings
+
+BLOCK = 16  # pixels a side, about a token; means over it outlast JPEG, GIF and H.264
+TOLERANCE = 16  # of 255
+
+
+def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A picture's settings, overridden by the options that were given."""
+    from vargen.utils.png import read_settings
+
+    settings = read_settings(path)
+
+    # Before the back end was recorded, the precision settled it.
+    stored = {"backend": "c" if settings.precision == "int8" else "torch"} | settings.record()
+    if arguments.get("model", settings.model) != settings.model:  # its defaults and sizes apply
+        if settings.lora and "lora" not in arguments:
+            say(
+                f"Warning: {path} had the adapter {settings.lora}. To keep it, give --lora.",
+                "yellow",
+            )
+        kept = ("prompt", "seed", "method", "device", "precision", "backend")
+        stored = {key: stored[key] for key in kept}
+    _drop_unusable(path, stored, arguments)
+    pinned = {"lora": "lora_digest", "revision": "revision"}
+    expected = {
+        key: stored[key] for x, key in pinned.items() if key in stored and x not in arguments
+    }
+    return stored | arguments | {"expected": expected}
+
+
+def check_restored(path: Path | None, expected: dict[str, str], source: dict[str, Any]) -> None:
+    """A stored name may mean other weights by now."""
+    if expected.get("revision") not in (None, source.get("revision")):
+        raise VargenError(
+            f"{path} was drawn by the hub's {source['model']} at revision {expected['revision']}, "
+            "but here that name is a local path. Run this in another folder."
+        )
+    if expected.get("lora_digest") not in (None, source.get("lora_digest")):
+        raise VargenError(
+            f"The adapter {source['lora']} has changed since {path} was drawn. Name the one of "
+            "that time with --lora, or this one to use it all the same."
+        )
+
+
+def _drop_unusable(path: Path, stored: dict[str, Any], arguments: dict[str, Any]) -> None:
+    """Remove a stored back end, device or precision that cannot run here, with a warning."""
+    from vargen.engine.loaded_model import choose_precision
+    from vargen.utils.devices import choose_device
+
+    def usable(backend: str) -> bool:
+        how = stored | {"backend": backend} | arguments
+        try:
+            choose_precision(how["precision"], choose_device(how["device"]), how["backend"])
+        except VargenError:
+            return False
+        return True
+
+    if "precision" in arguments and not usable(stored["backend"]) and usable("auto"):
+        del stored["backend"]  # it goes with the precision that was replaced
+    elif not usable(stored["backend"]):
+        lost = f"by the {stored.pop('backend')} back end"
+        if not usable("auto"):
+            lost = f"on {stored.pop('device')} at {stored.pop('precision')}"
+        # The user's own mistakes are errors.
+        own = {"device": "auto", "precision": "auto", "backend": "auto"} | stored | arguments
+        choose_precision(own["precision"], choose_device(own["device"]), own["backend"])
+        message = f"{path} was drawn {lost}, which cannot be used here. The picture may differ."
+        say(f"Warning: {message}", "yellow")
+
+
+def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Image.Image]) -> None:
+    """Warn if the settings of `path` gave another picture: names do not pin what files hold."""
+    from PIL import ImageChops
+
+    from vargen.utils.images import read_image
+    from vargen.utils.png import read_settings
+    from vargen.utils.video import last_frames
+
+    stored, used = read_settings(path).record(), settings.record()
+    if stored.get("input_digest") not in (None, settings.input_digest):
+        say(f"Warning: {path} was drawn from another image, mask or video than these.", "yellow")
+        return
+    # Older files lack these two, and a new release must draw the same.
+    may_differ = {"vargen_version"} | ({"backend", "revision"} - stored.keys())
+    if any(stored.get(key) != used.get(key) for key in (stored | used).keys() - may_differ):
+        return
+    new = drawn[-1] if isinstance(drawn, list) else drawn
+    try:
+        old = last_frames(path, 1)[0] if isinstance(drawn, list) else read_image(path)
+    except VargenError:
+        return  # a cut-off file can still hold its settings, and drawing it again is the repair
+    old, new = (x.convert("RGB").reduce(BLOCK) for x in (old, new))
+    if old.size != new.size or max(ImageChops.difference(old, new).tobytes()) > TOLERANCE:
+        say(
+            f"Warning: the settings of {path} now draw another picture. Either it was edited, "
+            f"or {settings.model} has changed since, or this machine rounds differently.",
+            "yellow",
+        )
