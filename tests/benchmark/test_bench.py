@@ -211,6 +211,7 @@ def test_methods_are_timed_in_turns_and_never_while_a_step_is_built(
     room, calls = generation.Generation(mini, QUICK.checked()), []
     monkeypatch.setattr(Execution, "is_eager", eager)
     monkeypatch.setattr(room, "_warm_up", lambda name, _: calls.append(name.lower()))
+    monkeypatch.setattr(room, "_load", lambda *_: None)
     monkeypatch.setattr(room, "_stream", lambda name, *_: [calls.append(name)])
     monkeypatch.setattr(room, "_picture", lambda _: None)
     work = [(name, folder.RunStore(tmp_path, name, 3, 0)) for name in "ABC"]

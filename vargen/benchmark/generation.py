@@ -174,6 +174,8 @@ class Generation:
                 # Few graphs or compiled steps are kept, and each serves one length of prefix.
                 if not index or not self.pipe.network.execution.is_eager:
                     self._warm_up(variant, [index])
+                else:
+                    self._load(variant, index)
                 start = time.perf_counter()
                 (result,) = self._stream(variant, [index], store.seed, 1)
                 self._picture(result)
@@ -197,6 +199,12 @@ class Generation:
     def _warm_up(self, variant: Variant, indices: Sequence[int]) -> None:
         for result in self._stream(variant, indices, self.plan.seed, len(indices)):
             self._picture(result)
+
+    def _load(self, variant: Variant, index: int) -> None:
+        """A pipeline keeps only its latest drafter, table of neighbours and encoded prompt."""
+        method = without_default_drafter(variant.method)
+        options = {**self.plan.options, **variant.sampling}
+        self.pipe.warm_up(self.prompts[index], method=method, seed=self.plan.seed, **options)
 
     def _stream(
         self, variant: Variant, indices: Sequence[int], seed: int, batch: int

@@ -25,6 +25,7 @@ from vargen.benchmark.report.tables import Report
 from vargen.benchmark.variants import row_titles
 from vargen.metrics.features import Progress, no_progress
 from vargen.pipeline import VargenPipeline
+from vargen.runtime.drafts import draft_stamp
 from vargen.utils.errors import VargenError, VargenWarning, unknown
 from vargen.utils.files import locked_folder, user_path
 
@@ -63,6 +64,7 @@ class _Run:
         self.progress = progress if ranks.index == 0 else no_progress
         plan, model = self.plan, generation.pipe.model
         self.variants, baseline = plan.variants(model)
+        self.draft_stamps = [draft_stamp(variant.method.draft) for variant in self.variants]
         entries = [
             Entry(
                 *(str(variant), str(variant.method), title, variant.method.label),
@@ -150,6 +152,12 @@ class _Run:
         """Time the methods, now that the other ranks are quiet; then score and report."""
         rounds = min(self.plan.latency_images, len(self.generation.prompts))
         self._count("Timing single images", self.generation.time(self.firsts, rounds), rounds)
+        for variant, stamp in zip(self.variants, self.draft_stamps, strict=True):
+            if draft_stamp(variant.method.draft) != stamp:
+                raise VargenError(
+                    f"{variant.method.draft} changed while this run was using it. Let its training "
+                    f"end, then repeat the command with --redraw {variant.method.name}."
+                )
         prompts = [self.captions[str(prompt)] for prompt in self.generation.prompts]
         for index, plain in enumerate(self.variants):
             if str(plain.method) == "ar":

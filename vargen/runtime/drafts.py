@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from vargen.acceleration.proposers.base import ProposerFactory
 from vargen.acceleration.proposers.learned import LookupDrafter
-from vargen.checkpoints.checkpoint import open_checkpoint
+from vargen.checkpoints.checkpoint import open_checkpoint, weight_files
 from vargen.checkpoints.config_file import Settings
 from vargen.checkpoints.sources import Folder, locate
 from vargen.engine.loaded_model import LoadedModel
@@ -24,7 +25,7 @@ from vargen.models.drafters.folder import (
     warn_of_other_weights,
 )
 from vargen.utils.errors import VargenError, VargenWarning, unknown
-from vargen.utils.files import read_json
+from vargen.utils.files import read_json, user_path
 
 
 def bundled_drafters(model: Model) -> list[str]:
@@ -35,6 +36,17 @@ def bundled_drafters(model: Model) -> list[str]:
         if not isinstance(entry.place, str)
         and read_config(entry.place / CONFIG_FILE)[1].is_met_by(model)
     ]
+
+
+def draft_stamp(name: str | None) -> list[tuple[int, ...]]:
+    """Changes when the weights of a local drafter or draft model do, without reading them."""
+    with suppress(OSError, ValueError):  # an alias or a hub id
+        if name:
+            path = user_path(name)
+            path = path.parent if path.name == CONFIG_FILE else path
+            stats = map(Path.stat, weight_files(path) if path.is_dir() else [path])
+            return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+    return []
 
 
 def load_drafter(network: LoadedModel, name: str) -> ProposerFactory | None:

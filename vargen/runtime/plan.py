@@ -18,7 +18,7 @@ from vargen.models.base import Model
 from vargen.models.layout import Layout
 from vargen.models.loading import load_model
 from vargen.runtime import requests as request
-from vargen.runtime.drafts import load_drafter
+from vargen.runtime.drafts import draft_stamp, load_drafter
 from vargen.runtime.loop import Loop
 from vargen.runtime.stepping import IdleSteppers
 from vargen.utils.errors import VargenError
@@ -51,7 +51,9 @@ class Plan:
         self.drafter: LoadedModel | None = None
         self.proposer: ProposerFactory | None = None
         if (draft := self.method.draft) and draft not in PROPOSERS:
-            loaded = _DRAFTS.get(network, draft, lambda: self._load_draft(draft))
+            loaded = _DRAFTS.get(
+                network, (draft, draft_stamp(draft)), lambda: self._load_draft(draft)
+            )
             if isinstance(loaded, LoadedModel):
                 self.drafter, loaded.execution = loaded, network.execution
             else:

@@ -187,10 +187,10 @@ class SpeedRun:
         methods = {str(method): method for method in (parse_method("ar"), *plan.methods)}
         for batch in dict.fromkeys((1, *plan.batches)) if plan.methods else ():
             seconds, steps = dict.fromkeys(methods, 0.0), dict.fromkeys(methods, 0)
-            for method in methods.values():
-                pipe.warm_up(method=method, **self._request(0, batch))
             for first in range(0, plan.rounds * batch, batch):
                 for name, method in methods.items():
+                    # Each time, as the one before may have displaced its drafter, table or graph.
+                    pipe.warm_up(method=method, **self._request(first, batch))
                     started = time.perf_counter()
                     out = pipe(method=method, **self._request(first, batch))
                     seconds[name] += time.perf_counter() - started
