@@ -105,6 +105,16 @@ def test_a_given_reference_of_the_same_prompts_leaves_the_kernel_distance_at_zer
     assert np.mean(abs(values) < 2 * errors) > 0.92
 
 
+@pytest.mark.parametrize("counts", [(2, 3), (3, 2), (3, 4), (2, 5)])
+def test_counts_a_prompt_need_not_divide_each_other(counts):
+    """With no noise, the sets are equal. Leaving out the twins alone gives -0.14 to -0.4."""
+    centres, sets = 2 * np.random.default_rng(0).normal(size=(16, 12)), []
+    for count in counts:
+        groups = np.arange(16 * count) % 16
+        sets.append(Statistics("", len(groups), centres[groups], prompts=list(map(str, groups))))
+    assert Scorer(thumbnail_extractor()).compare(*sets)["kid"].value == pytest.approx(0, abs=0.03)
+
+
 def drawn(folder, prompts, noise, recorded=True):
     """Each image is its prompt's own pattern, a little disturbed."""
     folder.mkdir()

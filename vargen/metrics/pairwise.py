@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,23 @@ from vargen.metrics.estimate import Estimate
 NEIGHBOURS = 3
 BLOCK_PAIRS = 2**24  # 64 MB in float32, however many vectors there are
 MAX_TWIN_SEARCH = 10_000  # vectors in both sets
-Groups = tuple[np.ndarray, np.ndarray]  # a label for each vector of two sets, int64 [images]
+
+
+class Labels(NamedTuple):
+    """What `twin_groups` says of each vector of one set, [images].
+
+    Attributes:
+        twin: Pairs across the sets that share it are left out.
+        prompt, weight: Pairs within the set that share the first count with the second. So pairs
+            of one prompt have the same share within each set as across them.
+    """
+
+    twin: np.ndarray
+    prompt: np.ndarray
+    weight: np.ndarray
+
+
+Groups = tuple[Labels, Labels]
 
 
 class Cloud:
@@ -52,25 +69,32 @@ class Cloud:
         return radii + 1e-5 * self.norms  # so that rounding cannot put a duplicate outside
 
     def kernel_means(
-        self, other: Cloud, *, skip_own: bool = False, skip: Groups | None = None
+        self,
+        other: Cloud,
+        *,
+        skip_own: bool = False,
+        labels: tuple[np.ndarray, np.ndarray] | None = None,
+        weight: np.ndarray | None = None,
     ) -> np.ndarray:
         """Each vector's mean of (x·y/d + 1)³ over `other`, float64 [images].
 
-        `skip_own` leaves out the pairs of one index, and `skip` those of one label.
+        `skip_own` leaves out the pairs of one index. Those whose `labels` agree count with our
+        vector's `weight`, or else not at all.
         """
-        labels = [torch.as_tensor(each, device=self.points.device) for each in skip or ()]
+        device = self.points.device
+        marks = [torch.as_tensor(each, device=device) for each in labels or ()]
+        share = torch.as_tensor(np.zeros(len(self)) if weight is None else weight, device=device)
         means = torch.empty_like(self.norms, dtype=torch.float64)
         for rows, products in self._products(other):
             kernel = products.double().div_(self.points.shape[1]).add_(1).pow_(3)
-            skipped: Tensor | int = 0
-            if labels:
-                same = labels[0][rows, None] == labels[1]
-                kernel.masked_fill_(same, 0)
-                skipped = same.count_nonzero(dim=1)
-            elif skip_own:
+            if skip_own:
                 kernel.diagonal(rows.start).zero_()
-                skipped = 1
-            means[rows] = kernel.sum(dim=1) / (len(other) - skipped)
+            total, pairs = kernel.sum(dim=1), torch.tensor(len(other) - skip_own, device=device)
+            if marks:
+                same, lost = marks[0][rows, None] == marks[1], 1 - share[rows]
+                total -= lost * kernel.mul_(same).sum(dim=1)
+                pairs = pairs - lost * (same.count_nonzero(dim=1) - int(skip_own))
+            means[rows] = total / pairs
         return means.cpu().numpy()
 
     @cached_property
@@ -88,12 +112,18 @@ def twin_groups(sample: Sequence[str | None], reference: Sequence[str | None]) -
     shared = Counter(filter(None, sample)) & Counter(filter(None, reference))
     if len(shared) < 2:
         return None
-    labels: dict[object, int] = defaultdict(count().__next__)
+    ids: dict[object, int] = defaultdict(count().__next__)
 
-    def label(prompts: Sequence[str | None]) -> np.ndarray:
-        seen: dict[str, Iterator[int]] = defaultdict(count)
-        keys = ((p, next(seen[p]) % shared[p]) if p and p in shared else object() for p in prompts)
-        return np.array([labels[key] for key in keys])
+    def label(prompts: Sequence[str | None]) -> Labels:
+        sizes, seen, rows = Counter(prompts), Counter[str](), []
+        for prompt in prompts:
+            if prompt and (twins := shared[prompt]):
+                weight = (1 - 1 / twins) * sizes[prompt] / max(sizes[prompt] - 1, 1)
+                rows.append((ids[prompt, seen[prompt] % twins], ids[prompt], weight))
+                seen[prompt] += 1
+            else:
+                rows.append((ids[object()], ids[object()], 1.0))
+        return Labels(*map(np.array, zip(*rows, strict=True)))
 
     return label(sample), label(reference)
 
@@ -138,12 +168,14 @@ def kernel_distance(
         back = reference.kernel_means(sample, skip_own=True)
         terms = sample.own_kernel_means + reference.own_kernel_means - across - back
         return Estimate(float(terms.mean()), 2 * terms)
-    across = sample.kernel_means(reference, skip=twins)
+    across = sample.kernel_means(reference, labels=twins and (twins[0].twin, twins[1].twin))
     if twins is None:
         within, theirs = sample.own_kernel_means, reference.own_kernel_means
     else:
-        within = sample.kernel_means(sample, skip=(twins[0], twins[0]))
-        theirs = reference.kernel_means(reference, skip=(twins[1], twins[1]))
+        within, theirs = (
+            one.kernel_means(one, skip_own=True, labels=(of.prompt, of.prompt), weight=of.weight)
+            for one, of in zip((sample, reference), twins, strict=True)
+        )
     value = within.mean() + theirs.mean() - 2 * across.mean()
     return Estimate(float(value), 2 * (within - across))
 
