@@ -140,3 +140,30 @@ def test_windows_1252_gets_one_warning_that_shows_the_result(data, text):
     with pytest.warns(VargenWarning, match=f"Windows-1252.*{text.split()[0]}") as caught:
         assert decode_text(data, "f") == text
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.yaml", "prompts:\n  - a fox\n  - a car\n"),
+        ("p.py", 'prompts = [\n  "a fox",\n]\n'),
+        ("p.txt", "{\\rtf1\\ansi\n\\f0 a fox}"),
+        ("p.txt", "<!DOCTYPE html>\n<html>a fox</html>"),
+        ("p.txt", "version https://git-lfs.github.com/spec/v1\nsize 12\n"),
+        ("p.txt", "['a fox', 'a car']\n"),
+        ("p.txt", "{'prompt': 'a fox'}\n{'prompt': 'a car'}\n"),
+        ("p.csv", "file,caption\na.png,\"['a fox', 'a red fox']\"\n"),
+        ("p.jsonl", '[0, "a fox"]\n[1, "a car"]\n'),
+    ],
+)
+def test_markup_is_not_taken_for_prompts_unsaid(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.warns(VargenWarning, match="prompt"):
+        read_prompts(tmp_path / name)
+
+
+@pytest.mark.filterwarnings("error")
+def test_prompts_may_hold_brackets(tmp_path):
+    prompts = ["[cat|dog] on a mat", "{a|b} fox", "<lora:x> car", "['tis] the season"]
+    (tmp_path / "p.txt").write_text("\n".join(prompts))
+    assert read_prompts(tmp_path / "p.txt") == prompts

@@ -142,3 +142,12 @@ def test_the_files_of_two_runs_are_not_mixed_but_a_fine_tunes_fit(vargen, data):
     shutil.copy("other/tokenizer.safetensors", "model")
     with pytest.raises(VargenError, match="different runs"):
         early.load_tokenizer()
+
+
+@pytest.mark.parametrize("name", ["photo_1.png", "images/1.png"])
+def test_names_that_hide_the_classes_folders_are_mentioned(tmp_path, name):
+    for path in (tmp_path / "cat" / name, tmp_path / "dog" / name):
+        path.parent.mkdir(parents=True)
+        paint(path)
+    with pytest.warns(VargenWarning, match="the same caption"):
+        captioned_images(tmp_path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from vargen.prompts.records import (
     matches,
     with_file,
 )
-from vargen.utils.errors import VargenError, quoted
+from vargen.utils.errors import VargenError, VargenWarning, quoted
 
 Item = tuple[str, Any]  # a value, after its place in the file
 
@@ -61,7 +62,7 @@ def _values(text: str, name: object) -> Iterator[Item]:
         return value
 
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=whole)
-    line, counted, end = 1, 0, 0
+    line, counted, end, lists = 1, 0, 0, 0
     while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
         try:
@@ -71,6 +72,10 @@ def _values(text: str, name: object) -> Iterator[Item]:
         except (ValueError, RecursionError) as error:
             raise VargenError(f"{name} is not valid JSON ({error}). Mend that line.") from error
         if isinstance(value, list):
+            if value and not isinstance(value[0], dict) and (lists := lists + 1) == 2:
+                message = f"Each item of each list in {name} is taken for a prompt."
+                fix = "If the lists are rows, write them as objects."
+                warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=2)
             yield from ((f"{name}, item {n}", item) for n, item in enumerate(value, start=1))
         else:
             yield f"{name}, line {line}", value

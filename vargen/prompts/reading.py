@@ -18,6 +18,11 @@ from vargen.utils.files import find_files, natural_order, user_path
 
 PROMPT_COLUMNS = ("prompt", "caption", "text", "prompts", "captions")
 _LEADING_FILE = re.compile(r"\s*(?:\S+\.(?:png|jpe?g|webp)\b|\d+[,|;]\D)", re.IGNORECASE)
+_MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".py", ".xml", ".html", ".rtf")
+# The start of another format's file, or a list or dict as Python prints it.
+_MARKUP = re.compile(
+    r"""\{\\rtf|<(?i:!doctype|html|\?xml)|version https://git-lfs|\[['"].*['"]\]$|\{'\w+': """
+)
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 
 
@@ -54,6 +59,9 @@ def read_captions(source: str | Path, column: str | None = None) -> list[Caption
     if not filled:
         fix = "Put each in a .txt file there" if is_folder else "Write one prompt a line"
         raise VargenError(f"{source_name(source)} holds no prompts. {fix}.")
+    if odd := next(filter(_MARKUP.match, (record.cells[""] for record in filled)), None):
+        message = f"Took {quoted(odd)} in {source_name(source)} for one prompt, as it stands."
+        warnings.warn(f"{message} If it is none, save plain text, CSV or JSON.", VargenWarning, 2)
     return [Caption(record.cells[""], record.names) for record in filled]
 
 
@@ -80,6 +88,9 @@ def _file(source: str | Path, wanted: Wanted, column: str | None) -> Iterable[Re
     if _resembles_table(lines):
         message = f"Read each line of {name} as a prompt, though {quoted(lines[0])} looks like"
         warnings.warn(f"{message} a table's header. If so, pass --column NAME.", VargenWarning, 2)
+    elif suffix in _MARKUP_SUFFIXES:
+        message = f"Read each line of {name} as a prompt, markup included."
+        warnings.warn(f"{message} Save it as plain text, CSV or JSON.", VargenWarning, 2)
     elif all(_LEADING_FILE.match(line) for line in lines[:20] if line.strip()):
         message = f"Read each line of {name} as a prompt, though they start with a file or id."
         warnings.warn(f"{message} To pair by it, add a header: file,caption.", VargenWarning, 2)

@@ -68,6 +68,13 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
             "to have their folders' names serve."
         )
         warnings.warn(message, VargenWarning, stacklevel=2)
+    folders = {path.parent for path in paths}
+    if not written and len(folders) > 1 and len({caption for _, caption in pairs}) == 1:
+        message = (
+            f"The names give all images the same caption, {quoted(pairs[0][1])}, though they lie "
+            f"in {len(folders):,} folders. If those are classes, give a metadata.csv."
+        )
+        warnings.warn(message, VargenWarning, stacklevel=2)
     for path, caption in pairs:
         if not split_words(caption):
             raise VargenError(
