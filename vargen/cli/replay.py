@@ -106,6 +106,6 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
     if old.size != new.size or max(ImageChops.difference(old, new).tobytes()) > TOLERANCE:
         say(
             f"Warning: the settings of {path} now draw another picture. Either it was edited, "
-            f"or {settings.model} has changed since, or this machine rounds differently.",
+            f"or {settings.model} has changed since, or this processor rounds differently.",
             "yellow",
         )
