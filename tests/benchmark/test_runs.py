@@ -19,6 +19,7 @@ from vargen.acceleration.registry import METHODS
 from vargen.benchmark import generation
 from vargen.benchmark.digest import method_digest
 from vargen.benchmark.run import run_benchmark
+from vargen.engine.graphs import Execution
 from vargen.prompts import read_prompts
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import locked_folder
@@ -317,3 +318,20 @@ def test_an_earlier_runs_images_as_reference_give_the_default_kernel_distance(tm
     assert report["rows"][0]["kid"] == pytest.approx(default["kid"])
     assert report["rows"][0]["precision"] is None
     assert any("same prompts" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize("switch", ["--eager", "VARGEN_KERNEL"])
+def test_timings_under_other_switches_are_not_kept_unsaid(tmp_path, monkeypatch, mini, switch):
+    monkeypatch.delenv("VARGEN_KERNEL", raising=False)
+    run_benchmark(mini, TINY, tmp_path)
+    if switch == "--eager":  # as on CUDA, where a pipeline records graphs unless told not to
+        monkeypatch.setattr(Execution, "choose", lambda *_: Execution(recorder=object))
+    else:
+        monkeypatch.setenv(switch, "portable")
+    with pytest.raises(VargenError, match=f"other settings.*{switch}"):
+        run_benchmark(mini, TINY, tmp_path)
+    older = json.loads((path := tmp_path / "run.json").read_text())
+    del older["settings"]["eager"], older["settings"]["kernel"]
+    path.write_text(json.dumps(older))
+    with pytest.warns(VargenWarning, match=f"does not record.*{switch}"):
+        assert "Reused 2 of 2" in run_benchmark(mini, TINY, tmp_path)["notes"][0]

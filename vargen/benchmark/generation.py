@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import os
 import platform
 import secrets
 import time
@@ -20,6 +21,7 @@ from vargen.benchmark.folder import Record, RunStore
 from vargen.benchmark.memory import MemoryMeter
 from vargen.benchmark.plan import Plan
 from vargen.benchmark.variants import Variant, without_default_drafter
+from vargen.engine.graphs import Execution
 from vargen.pipeline import VargenPipeline
 from vargen.runtime import requests as request
 from vargen.runtime.outputs import Generated, convert_pixels
@@ -58,6 +60,7 @@ class Generation:
         sampling = sampling.updated(**{key: options.get(key) for key in vars(sampling)})
         # One matrix names the weights in any file format; `weight_files` notices any other change.
         matrix = next(weight for _, weight in pipe.model.core_weights() if weight.ndim == 2)
+        execution, usual = pipe.network.execution, Execution.choose(pipe.device)
         return {
             "model": pipe.model.name,
             "weights": hashlib.sha256(matrix.float().numpy().tobytes()).hexdigest()[:16],
@@ -71,7 +74,10 @@ class Generation:
             "backend": pipe.backend,
             "device": pipe.device.type,
             # Timings with and without it must not share a table. Older folders have no such key.
-            "compile": pipe.network.execution.compiler is not None or None,
+            "compile": execution.compiler is not None or None,
+            "eager": usual.recorder is not None and execution.recorder is None,
+            # What was asked for, not the instruction set in use: a run may move to another machine.
+            "kernel": (pipe.device.type == "cpu" and os.environ.get("VARGEN_KERNEL")) or None,
             "sampling": {key: x for key, x in vars(sampling).items() if x is not None},
             "negative_prompt": options.get("negative_prompt"),
             "grid": [self.layout.rows, self.layout.columns],

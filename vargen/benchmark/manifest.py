@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import shutil
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from vargen.benchmark.folder import FORMAT_VERSION, Record, RunStore, folder_name
-from vargen.utils.errors import VargenError, quoted
+from vargen.utils.errors import VargenError, VargenWarning, quoted
 from vargen.utils.files import check_version, is_unused, read_json, write_json
 from vargen.utils.limits import MAX_IMAGES
 
@@ -18,6 +19,8 @@ MANIFEST = "run.json"
 SEED_STRIDE = 2 * MAX_IMAGES
 REFERENCE = ".reference"
 EXPORTS = ("geneval", "dpg")
+# Settings that older runs did not record, and how a user sets each.
+_SWITCHES = {"eager": "--eager", "kernel": "VARGEN_KERNEL"}
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,10 @@ class Manifest:
                     f"images in {self.root}. Add --redraw {entry.method.partition(':')[0]} to "
                     "replace those, or --fresh to replace the whole run."
                 )
+        for key, switch in _SWITCHES.items():
+            if settings.get(key) and key not in held.settings:
+                message = f"{self.root} does not record whether it was timed with {switch}."
+                warnings.warn(f"{message} If it was not, add --fresh.", VargenWarning, 2)
 
     def remove(self, names: Sequence[str]) -> None:
         """Delete those stores and their exports. Records go first: they mark images as done."""
@@ -155,12 +162,14 @@ class Manifest:
 
 def _changes(old: Record, new: Record) -> Iterator[str]:
     for key, value in new.items():
-        if key == "weight_files" and key not in old:  # version 1 did not record them
+        if key in ("weight_files", *_SWITCHES) and key not in old:  # an older run
             continue
         if isinstance(value, dict) and value.keys() == old.get(key, {}).keys():
             yield from _changes(old.get(key, {}), value)
-        elif key == "compile" and old.get(key) != value:
-            yield f"it ran {'without' if value else 'with'} --compile"
+        elif key in ("compile", "eager") and old.get(key) != value:
+            yield f"it ran {'without' if value else 'with'} --{key}"
+        elif key == "kernel" and old[key] != value:
+            yield f"its VARGEN_KERNEL was {quoted(old[key]) if old[key] else 'unset'}"
         elif old.get(key) != value:
             were = f"its {key} is {quoted(old.get(key))}, not {quoted(value)}"
             yield f"its {key} differ" if key in ("prompts", "weights", "weight_files") else were

@@ -171,6 +171,11 @@ def facts(report: Report) -> list[tuple[str, str]]:
     sampling |= {key: [row["sampling"][key] for row in rows] for key in rows[0]["sampling"]}
     sampling |= {key: [settings[key]] for key in ("negative_prompt",) if settings.get(key)}
     values = (f"{key} {' / '.join(map(str, dict.fromkeys(v)))}" for key, v in sampling.items())
+    switches = [
+        "compiled" if settings.get("compile") else "",
+        "without CUDA graphs" if settings.get("eager") else "",
+        f"VARGEN_KERNEL={settings['kernel']}" if settings.get("kernel") else "",
+    ]
     parts = "".join(f", {key} {value}" for key, value in settings["parts"].items())
     turns = "one method after another" if "speedup_error" in rows[0]["not_recorded"] else "in turns"
     timing = f"{report['latency_images']:,} images a method, {turns}, on {rows[0]['timed_on']}"
@@ -187,7 +192,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         ("Sampling", ", ".join(values)),
         (
             "Timing",
-            timing + ", compiled" * bool(settings.get("compile"))
+            ", ".join([timing, *filter(None, switches)])
             if report["latency_images"]
             else NOT_MEASURED,
         ),
