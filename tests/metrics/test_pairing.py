@@ -147,6 +147,12 @@ def test_a_table_whose_row_numbers_were_sorted_as_text_keeps_its_order(pair):
     assert pair(" ".join(f"{n}.png" for n in range(12)), captions)["2.png"] == "caption 2"
 
 
+def test_a_nested_number_beats_the_position(pair):
+    with pytest.warns(VargenWarning, match=r"'meta\.id', not in order"):
+        found = pair("0.png 1.png", [{"meta": {"id": n}, "text": "AZ"[n]} for n in (1, 0)])
+    assert found == {"0.png": "A", "1.png": "Z"}
+
+
 def test_a_column_of_labels_names_no_image(pair):
     found = pair("0.png 1.png 2.png", "label,text\n1,A\n0,B\n1,C")
     assert list(found.values()) == ["A", "B", "C"]
@@ -170,3 +176,16 @@ def test_a_caption_file_that_training_does_not_read_is_named(tmp_path):
 def test_a_named_file_of_feature_weights_is_not_swapped_for_another(tmp_path, name):
     with pytest.raises(VargenError, match=f"{name} is no folder"):
         load_dinov2("dinov2-small", tmp_path / name, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("files", "captions"),
+    [
+        ("s0.png s1.png", [{"a": {"b": {"uid": f"s{n}"}}, "text": "AZ"[n]} for n in (1, 0)]),
+        ("0.png 1.png", "url,text\nhttps://x.test/1.png?w=9,Z\nhttps://x.test/0.png#top,A"),
+        ("é0.png é1.png", "image,text\nhttp://x.test/%C3%A91.png,Z\nhttp://x.test/%C3%A90.png,A"),
+        ("0.png 1.png", [{"urls": [f"s3://b/{n}.png?v=2"], "text": "AZ"[n]} for n in (1, 0)]),
+    ],
+)
+def test_a_nested_id_or_an_address_names_an_image(pair, files, captions):
+    assert pair(files, captions) == dict(zip(files.split(), "AZ", strict=True))

@@ -167,3 +167,27 @@ def test_prompts_may_hold_brackets(tmp_path):
     prompts = ["[cat|dog] on a mat", "{a|b} fox", "<lora:x> car", "['tis] the season"]
     (tmp_path / "p.txt").write_text("\n".join(prompts))
     assert read_prompts(tmp_path / "p.txt") == prompts
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_order_of_keys_does_not_choose_among_lists(read, order):
+    lists = [("captions", ["a", "b", "c"]), ("prompts", ["cat"]), ("mine", ["x", "y"])]
+    document = dict(lists[::order])
+    with pytest.warns(VargenWarning, match="'prompts'.*'captions'.*--column"):
+        assert read("p.json", document) == ["cat"]
+    for column, expected in lists:
+        assert read("p.json", document, column) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id, prompt\n1, cat\n2, dog",
+        "id,prompt\na,cat, black\nb,dog",
+        "image name | caption\na | cat\nb | dog",
+        "id, text\n1, cat\n2, dog",
+    ],
+)
+def test_a_typed_header_in_a_plain_list_is_pointed_out(read, text):
+    with pytest.warns(VargenWarning, match="header.*--column"):
+        read("p.txt", text)

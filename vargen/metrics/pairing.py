@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from vargen.metrics.sources import ImageSet
 from vargen.prompts import Caption
-from vargen.prompts.records import FILE_COLUMNS, ID_COLUMNS
+from vargen.prompts.records import FILE_COLUMNS, ID_COLUMNS, as_path
 from vargen.prompts.text import tidy_prompt
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 
@@ -76,7 +76,7 @@ def pair_captions(
         return images, recorded
     filled = dict.fromkeys(key for one in captions for key, name in one.names.items() if name)
     known = [column for column in _KNOWN if column in filled]
-    columns = {key: [one.names.get(key, "") for one in captions] for key in (*known, *filled)}
+    columns = {c: [as_path(one.names.get(c, "")) for one in captions] for c in (*known, *filled)}
     if images.files and (claims := _best_claims(images, columns)):
         longest = [max((prompts[at] for at in ats), key=len) for ats in claims.values()]
         return images.select(list(claims)), longest

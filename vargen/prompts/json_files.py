@@ -18,13 +18,14 @@ from vargen.prompts.records import (
     matches,
     with_file,
 )
-from vargen.utils.errors import VargenError, VargenWarning, quoted
+from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 
 Item = tuple[str, Any]  # a value, after its place in the file
 
 _SPACE = re.compile(r"(?:[\s,]|(?:#|//|```).*)*+")  # with comments and Markdown's fences
 _ID_OR_FILE = re.compile(r"(?=\D*\d)[\w./\\-]+|.*\.(?i:png|jpe?g|webp)")
-_LISTS = ("annotations", "prompts", "captions")
+_LISTS = ("prompts", "captions", "annotations")
+_MAX_DEPTH = 4
 
 
 def is_json(text: str, suffix: str) -> bool:
@@ -39,15 +40,31 @@ def json_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     if len(items) != 1 or not isinstance(items[0][1], dict):
         return _records(items, wanted)
     place, document = str(name), items[0][1]
-    for key, listed in document.items():
-        if key.casefold() in _LISTS and isinstance(listed, list) and len(wanted) == 1:
-            rows = [(f"{place}, {key} {n}", item) for n, item in enumerate(listed, start=1)]
-            if all(isinstance(item, dict) and "image_id" in item for item in listed):
-                return _coco(_records(rows, wanted), document.get("images"))
-            table = {k: x for k, x in document.items() if type(x) is list and len(x) == len(listed)}
-            by_column = len(table) > 1 and has_all(list(table), wanted)
-            return _records(_rows_of(table, wanted, place) if by_column else rows, wanted)
-    return _records(_rows_of(document, wanted, place) or items, wanted)
+    if (key := _list_key(document, wanted, place)) is None:
+        return _records(_rows_of(document, wanted, place) or items, wanted)
+    listed = document[key]
+    rows = [(f"{place}, {key} {n}", item) for n, item in enumerate(listed, start=1)]
+    if all(isinstance(item, dict) and "image_id" in item for item in listed):
+        return _coco(_records(rows, wanted), document.get("images"))
+    table = {k: x for k, x in document.items() if type(x) is list and len(x) == len(listed)}
+    by_column = len(table) > 1 and has_all(list(table), wanted)
+    return _records(_rows_of(table, wanted, place) if by_column else rows, wanted)
+
+
+def _list_key(document: dict[str, Any], wanted: Wanted, place: str) -> str | None:
+    """The key of the list that holds the rows. The order of the keys must not choose it."""
+    keys = [key for key, value in document.items() if isinstance(value, list)]
+    usual = [keys[at] for name in _LISTS for at in matches(keys, [name])]
+    if not usual or len(wanted) != 1:
+        return None
+    (names,) = wanted.values()
+    if len(names) == 1 and (named := matches(keys, names)):
+        return keys[named[0]]
+    key, *others = [key for key in usual if document[key]] or usual[:1]
+    if others:
+        message = f"Read {quoted(key)} in {place}, and not {some(others)}."
+        warnings.warn(f"{message} To choose, pass --column NAME.", VargenWarning, stacklevel=2)
+    return key
 
 
 def _values(text: str, name: object) -> Iterator[Item]:
@@ -136,11 +153,21 @@ def _records(items: Iterable[Item], wanted: Wanted) -> Iterator[Record]:
             naming = locate_names(tuple(value), tuple(columns.values())).items()
             names = {k: str(cells[at]) for k, at in naming if type(cells[at]) in (str, int, float)}
             names = with_file(names, (cell for cell in cells if cell not in picked.values()))
+            names |= dict(_nested(value))
         elif len(wanted) == 1:
             picked = dict.fromkeys(wanted, value)
         else:
             raise VargenError(f"{place} should be a JSON object, not {quoted(value)}.")
         yield Record(place, {key: _text(cell, place) for key, cell in picked.items()}, names)
+
+
+def _nested(row: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """The cells of a row's inner objects, under keys such as `meta.id`."""
+    for key, cell in row.items():
+        if isinstance(cell, dict) and len(above) < _MAX_DEPTH:
+            yield from _nested(cell, (*above, key))
+        elif above and type(cell) in (str, int):
+            yield ".".join((*above, key)), str(cell)
 
 
 def _text(cell: object, place: str) -> str:

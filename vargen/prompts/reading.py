@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from vargen.prompts.json_files import is_json, json_records
-from vargen.prompts.records import MissingColumnError, Record, Wanted
+from vargen.prompts.records import MissingColumnError, Record, Wanted, matches
 from vargen.prompts.tables import DELIMITERS, find_header, rows, table_records, widths_below
 from vargen.prompts.text import MAX_BYTES, read_text, source_name, tidy_prompt, unfenced
 from vargen.utils.errors import VargenError, VargenWarning, few_warnings, quoted, some
@@ -113,6 +113,11 @@ def _is_table(lines: list[str], suffix: str, wanted: Wanted) -> bool:
 
 def _resembles_table(lines: list[str]) -> bool:
     for delimiter in DELIMITERS:
+        typed = [cell.strip(' "') for cell in lines[0].split(delimiter)]
+        # "a sign, text, neon" is a prompt.
+        names = PROMPT_COLUMNS if all(map(str.isidentifier, typed)) else ("prompt", "caption")
+        if len(typed) > 1 and matches(typed, names):
+            return True
         top = [row.cells for row in islice(rows(lines, 0, delimiter), 6)]
         even = len(top) > 1 and len({len(cells) for cells in top}) == 1 and len(top[0]) > 1
         if even and all(not cell or cell.isidentifier() for cell in lines[0].split(delimiter)):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from vargen.utils.errors import VargenError, quoted
 
@@ -37,6 +38,7 @@ ID_COLUMNS = (
     "name",
 )
 _IMAGE_FILE = re.compile(r"\w\.(?:png|jpe?g|webp|bmp|tiff?|gif|avif)$", re.IGNORECASE)
+_ADDRESS = re.compile(r"\w+://[^?#]*")
 
 
 class Record(NamedTuple):
@@ -106,10 +108,16 @@ def with_file(names: dict[str, str], cells: Iterable[object]) -> dict[str, str]:
     return names if names.keys() & FILE_COLUMNS else file_among(cells) | names
 
 
+def as_path(name: str) -> str:
+    """A URL as its download would be named: without its query and escapes."""
+    return unquote(address[0]) if (address := _ADDRESS.match(name)) else name
+
+
 def file_among(cells: Iterable[object]) -> dict[str, str]:
     """A row's only image file, under any name, bare or nested."""
     found = set()
     for cell in cells:
         inner = cell.values() if isinstance(cell, dict) else cell if type(cell) is list else [cell]
-        found |= {x.strip() for x in inner if isinstance(x, str) and _IMAGE_FILE.search(x.strip())}
+        texts = (x.strip() for x in inner if isinstance(x, str))
+        found |= {text for text in texts if _IMAGE_FILE.search(as_path(text))}
     return {"file": found.pop()} if len(found) == 1 else {}
