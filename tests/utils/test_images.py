@@ -1,11 +1,13 @@
 import io
+import struct
 import warnings
+import zlib
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.images import find_images, read_image, read_mask
@@ -159,3 +161,56 @@ def test_every_format_is_found_or_named(tmp_path):
         found = find_images(tmp_path)
     assert [path.name for path in found] == list(kinds)
     assert all(read_image(path).size == (16, 6) for path in found)
+
+
+def wide_png(samples):
+    """Pillow writes no colour of 16 bits."""
+
+    def chunk(data):
+        return (len(data) - 4).to_bytes(4) + data + zlib.crc32(data).to_bytes(4)
+
+    header = struct.pack(">IIBBBBB", *samples.shape[1::-1], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples))
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (b"IHDR" + header, b"IDAT" + rows, b"IEND")))
+
+
+def wide_ppm(samples):
+    return b"P6 %d %d 65535\n" % samples.shape[1::-1] + samples.astype(">u2").tobytes()
+
+
+def wide_tiff(samples, planar=False):
+    strips = np.moveaxis(samples, 2, 0) if planar else samples[None]
+    tags, size = TiffImagePlugin.ImageFileDirectory_v2(), strips[0].nbytes
+    tags.update({256: samples.shape[1], 257: len(samples), 258: (16,) * 3, 262: 2, 277: 3})
+    tags.update({273: tuple(range(0, samples.nbytes, size)), 279: (size,) * len(strips)})
+    tags[284] = 1 + planar
+    return b"II*\0\x08\0\0\0" + tags.tobytes(8) + strips.astype("<u2").tobytes()
+
+
+WIDE = np.dstack([RAMP] * 3).astype(np.uint16)
+
+
+@pytest.mark.parametrize("write", [wide_png, wide_ppm, wide_tiff])
+def test_wide_colour_that_comes_out_black_gets_a_warning(write):
+    with warnings.catch_warnings(action="error"):
+        assert np.array_equal(grey(write(WIDE * 257)), RAMP)
+        read_image(saved(np.zeros((2, 2, 3), np.uint8), "PNG"))
+    for factor in (1, 16):  # 8 and 12 bits of the 16
+        with pytest.warns(VargenWarning, match="Nearly black"):
+            read_image(write(WIDE * factor))
+
+
+def test_wide_colour_in_planes_is_refused_and_not_garbled():
+    with pytest.raises(VargenError, match="planes"):
+        read_image(wide_tiff(WIDE * 257, planar=True))
+
+
+@pytest.mark.parametrize("samples", [RAMP.astype(np.uint16) * 257, RAMP / np.float32(255)])
+def test_a_wide_tiff_whose_zero_is_white(samples):
+    assert np.array_equal(grey(saved(samples, "TIFF", tiffinfo={262: 0})), 255 - RAMP)
+
+
+def test_a_tiffs_other_pages_are_mentioned():
+    channels = saved(RAMP, "TIFF", save_all=True, append_images=[Image.fromarray(~RAMP)] * 2)
+    with pytest.warns(VargenWarning, match="first page"):
+        assert np.array_equal(grey(channels), RAMP)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import mimetypes
 import os
+import re
 import struct
 import warnings
 import zlib
@@ -100,6 +101,7 @@ def decode_image(
         with ExitStack() as stack:
             if isinstance(source, Image.Image):
                 _check_size(source, what, max_pixels)
+                _decode(source, what)
                 return _as_shown(source, what)
             file = stack.enter_context(source.open("rb")) if isinstance(source, Path) else source
             return _as_shown(_load(file, what, max_pixels), what)
@@ -131,7 +133,10 @@ def _load(file: IO[bytes], what: str, max_pixels: int, again: bool = False) -> I
     try:
         image = Image.open(file, formats=_formats())
         _check_size(image, what, max_pixels)
-        image.load()
+        _decode(image, what)
+        if image.format == "TIFF" and getattr(image, "is_animated", False):
+            message = f"Only the first page of {what} is read. Save each as a file of its own."
+            warnings.warn(message, VargenWarning, 2)
         return image
     except VargenError:
         raise
@@ -140,6 +145,24 @@ def _load(file: IO[bytes], what: str, max_pixels: int, again: bool = False) -> I
         if again or file.read(len(_PNG)) != _PNG:
             raise
     return _load(_without_bad_metadata(file), what, max_pixels, again=True)
+
+
+def _decode(image: Image.Image, what: str) -> None:
+    """Load its pixels. Pillow cuts 16-bit colour to 8 bits, which shows only until then."""
+    tiles, tags = getattr(image, "tile", None) or [], getattr(image, "tag_v2", {})
+    wide = Image.getmodebands(image.mode) > 1 and (
+        16 in tags.get(ExifTags.Base.BitsPerSample, ())
+        or any(re.search(r";16[BLN]|, 65535\)", str(tile[3])) for tile in tiles[:1])
+    )
+    # Without compression, Pillow takes each byte of a plane for a sample.
+    if wide and tags.get(ExifTags.Base.PlanarConfiguration) == 2 and tiles and tiles[0][0] == "raw":
+        raise VargenError(
+            f"Cannot read {what}: it holds 16-bit colour in separate planes. Save it as PNG."
+        )
+    image.load()  # a TIFF turns itself upright here, and then no longer asks to be turned
+    if wide and np.asarray(image.convert("RGB")).max() <= 4096 // 256:
+        message = f"{what} has 16 bits a channel, but uses at most 12 of them"
+        warnings.warn(f"Nearly black: {message}. Rescale it.", VargenWarning, 2)
 
 
 def _without_bad_metadata(png: IO[bytes]) -> IO[bytes]:
@@ -155,7 +178,6 @@ def _without_bad_metadata(png: IO[bytes]) -> IO[bytes]:
 
 
 def _as_shown(image: Image.Image, what: str) -> Image.Image:
-    image.load()  # a TIFF turns itself upright here, and then no longer asks to be turned
     turn, info = None, {key: value for key, value in image.info.items() if key not in _APPLIED}
     with suppress(*_DAMAGE, struct.error):  # viewers ignore damaged EXIF too
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -172,14 +194,16 @@ def _as_shown(image: Image.Image, what: str) -> Image.Image:
 
 
 def _to_eight_bits(image: Image.Image, what: str) -> Image.Image:
-    """Pillow would clip wide samples instead of scaling them."""
+    """Pillow would clip wide samples instead of scaling them, and inverts only narrow ones."""
+    inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
     samples = np.asarray(image)
     low, high = float(samples.min()), float(samples.max())
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
         white = 65535
         if 0 < high < 4096:
-            message = f"{what} has 16 bits, but its brightest value is {high:.0f}"
-            warnings.warn(f"Nearly black: {message} of 65535. Rescale it.", VargenWarning, 2)
+            shade = "white" if inverted else "black"
+            message = f"{what} has 16 bits, but its highest value is {high:.0f}"
+            warnings.warn(f"Nearly {shade}: {message} of 65535. Rescale it.", VargenWarning, 2)
     elif low > -0.01 and high < 1.01:
         white = 1
     elif low >= 0 and high <= 255 and (high > 32 or (samples == samples.round()).all()):
@@ -190,6 +214,7 @@ def _to_eight_bits(image: Image.Image, what: str) -> Image.Image:
             "Scale them to 0..1, or save it with 8 or 16 bits."
         )
     grey = (samples * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    grey = 255 - grey if inverted else grey
     if isinstance(clear := image.info.get("transparency"), int):
         return Image.fromarray(np.dstack([grey, (samples != clear).astype(np.uint8) * 255]))
     return Image.fromarray(grey)
