@@ -255,3 +255,39 @@ def test_a_recorded_tokenizer_that_is_not_the_one_used_is_mentioned(opened, tmp_
     assert opened(trained_with("runs/vq_birds.pt"), tokenizer=vq).tokenizer.scale == 16
     with pytest.warns(VargenWarning, match=r"trained with .*vq_birds\.pt"):
         opened(trained_with("runs/vq_birds.pt")).load_tokenizer()
+
+
+@pytest.mark.parametrize("stray", [".ipynb_checkpoints", "__MACOSX"])
+def test_a_stray_folder_does_not_shift_the_classes(opened, tmp_path, stray):
+    for name in ("ant", "bee", stray):
+        (tmp_path / "train" / name).mkdir(parents=True)
+    assert opened(PLAIN, classes=tmp_path / "train").examples == ["ant", "bee"]
+    (tmp_path / "train" / stray / "a-checkpoint.png").touch()  # now torchvision counts it
+    with pytest.warns(VargenWarning, match=stray):
+        assert opened(PLAIN, classes=tmp_path / "train").examples == [stray, "ant", "bee"]
+
+
+def test_a_class_folder_without_pictures_is_mentioned(opened, tmp_path):
+    for name in ("ant/1/a.JPEG", "logs/run.txt", "moth/a.png"):
+        (file := tmp_path / "train" / name).parent.mkdir(parents=True)
+        file.touch()
+    with pytest.warns(VargenWarning, match="classes: 'logs'"):
+        opened(PLAIN, classes=tmp_path / "train")
+
+
+@pytest.mark.parametrize("heading", ["class_name", "Labels", "# my birds"])
+def test_a_heading_does_not_shift_the_classes_unsaid(opened, tmp_path, heading):
+    (tmp_path / "classes.txt").write_text(f"{heading}\nant\nbee\n")
+    with pytest.warns(VargenWarning, match="class 0.*heading"):
+        opened(PLAIN, classes=tmp_path / "classes.txt")
+
+
+def test_lightnings_ema_of_compiled_blocks_is_taken_whole(opened):
+    names = {key: key.replace(".0.", ".0._orig_mod.") for key in PLAIN}
+    content = {f"model.{name}": PLAIN[key] for key, name in names.items()}
+    content |= {f"model_ema.{name.replace('.', '')}": EMA[key] for key, name in names.items()}
+    content |= {"model_ema.decay": torch.tensor(0.99), "model_ema.num_updates": torch.tensor(9)}
+    same(opened({"state_dict": content}, ema=True), EMA)
+    content["model_ema.outputinnerweight"] = content.pop("model_ema.outputweight")
+    with pytest.raises(VargenError, match=r"fit none.*outputinnerweight"):
+        opened({"state_dict": content}, ema=True)

@@ -33,9 +33,8 @@ WEIGHT_NAMES = (
 )
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 # DDP, FSDP, torch.compile, checkpointing and Lightning leave these wherever they wrap a module.
-_WRAPPER = re.compile(
-    r"(?<![^.])(?:module|_orig_mod|_(?:fsdp_wrapped|checkpoint_wrapped|forward|original)_module)\."
-)
+WRAPPER_NAMES = "module|_orig_mod|_(?:fsdp_wrapped|checkpoint_wrapped|forward|original)_module"
+_WRAPPER = re.compile(rf"(?<![^.])(?:{WRAPPER_NAMES})\.")
 # What trainers save beside a model, under the same suffixes.
 _NOT_A_MODEL = re.compile(
     r"(optim|optimi[sz]er|(lr_)?scheduler|(grad_)?scaler|sampler|rng_states?|random_states"

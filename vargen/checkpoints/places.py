@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vargen.checkpoints.checkpoint import Checkpoint, several_places
+from vargen.checkpoints.checkpoint import WRAPPER_NAMES, Checkpoint, several_places
 from vargen.checkpoints.pickles import EMA, WRAPPERS
+from vargen.utils.errors import VargenError, some
 
 _LIGHTNING_EMA = "model_ema."  # and then a key without its dots
+_LIGHTNING_COUNTERS = {"decay", "num_updates"}
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,23 @@ def averaged_weights(
         found = dict(plain_place(file, averages, "EMA weights").read(file).weights)
     else:
         stored = parts_of(file)[place.part].weights
-        names = {key: _LIGHTNING_EMA + key.replace(".", "") for key in plain}
-        found = {key: stored[name] for key, name in names.items() if name in stored}
+        found = {key: stored[name] for name, key in _lightning_keys(stored, plain).items()}
     return Checkpoint(plain.source, {**plain.weights, **found}, plain.files) if found else None
+
+
+def _lightning_keys(stored: Iterable[str], plain: Checkpoint) -> dict[str, str]:
+    """For each stored key of Lightning's EMA, the key of `plain` that it averages."""
+
+    def bare(key: str) -> str:  # without dots, a wrapper's name runs into its neighbours
+        return re.sub(rf"{WRAPPER_NAMES}|\.", "", key.removeprefix(_LIGHTNING_EMA))
+
+    keys = {bare(key): key for key in plain}
+    names = [name for name in stored if name.startswith(_LIGHTNING_EMA)]
+    found = {name: keys[bare(name)] for name in names if bare(name) in keys}
+    lost = [name for name in names if name not in found and bare(name) not in _LIGHTNING_COUNTERS]
+    if found and lost:
+        raise VargenError(
+            f"Some EMA weights in {plain.source} fit none of the model's: {some(lost)}. "
+            "Save the EMA under the model's own keys, or pass ema=False (--no-ema)."
+        )
+    return found

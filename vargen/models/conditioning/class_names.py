@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import json
+import re
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from vargen.prompts import decode_text
-from vargen.utils.errors import VargenError, quoted
-from vargen.utils.files import user_path
+from vargen.utils.errors import VargenError, VargenWarning, quoted, some
+from vargen.utils.files import is_hidden, user_path
+from vargen.utils.images import IMAGE_SUFFIXES
 
 MAX_BYTES = 16_000_000
+_HEADING = re.compile(
+    r"(#|//).*|(class(es)?|labels?|categor(y|ies)|synsets?|names?)([ _-]?(names?|labels?|ids?))?:?",
+    re.IGNORECASE,
+)
 
 
 def read_class_names(source: str | Path | Sequence[str]) -> list[str]:
@@ -35,7 +42,7 @@ def read_class_names(source: str | Path | Sequence[str]) -> list[str]:
 def _read(path: Path) -> object:
     try:
         if path.is_dir():
-            return sorted(folder.name for folder in path.iterdir() if folder.is_dir())
+            return _subfolders(path)
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
@@ -44,11 +51,49 @@ def _read(path: Path) -> object:
         raise VargenError(f"{path} is no list of classes. Give text with one name on each line.")
     text = decode_text(data, str(path)).rstrip()
     if path.suffix.lower() != ".json" and not text.lstrip().startswith(("{", '["', "[\n")):
-        return text.split("\n")
+        return _lines(text, path)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise VargenError(f"{path} is not valid JSON ({error}). Mend it there.") from error
+
+
+def _subfolders(path: Path) -> list[str]:
+    """torchvision counts hidden folders too, but refuses one that holds no picture.
+
+    So a hidden one without pictures was not there in training, and any other may have been.
+    """
+    filled = {
+        folder.name: any(file.suffix.lower() in IMAGE_SUFFIXES for file in folder.rglob("*"))
+        for folder in sorted(path.iterdir(), key=lambda entry: entry.name)
+        if folder.is_dir()
+    }
+    hidden = {name for name in filled if is_hidden(PurePath(name))}
+    names = [name for name in filled if filled[name] or name not in hidden]
+    pictured = any(filled[name] for name in names if name not in hidden)
+    if odd := [name for name in names if name in hidden or (pictured and not filled[name])]:
+        warnings.warn(
+            f"Folders in {path} that are hidden or hold no picture count as classes: {some(odd)}. "
+            "If training did not count them, remove them, or later classes get the wrong ids.",
+            VargenWarning,
+            stacklevel=2,
+        )
+    return names
+
+
+def _lines(text: str, path: Path) -> list[str]:
+    """A class may be called `label`, so what looks like a heading is mentioned, not dropped."""
+    lines = text.split("\n")
+    for index, line in enumerate(map(str.strip, lines)):
+        if (index == 0 or not line[:1].isalpha()) and _HEADING.fullmatch(line):
+            warnings.warn(
+                f"{quoted(line)} in {path} is taken for class {index}. If it is a heading or a "
+                "comment, remove it, or later classes get the wrong ids.",
+                VargenWarning,
+                stacklevel=2,
+            )
+            break
+    return lines
 
 
 def _by_id(mapping: object, label: str) -> list[object]:
