@@ -15,7 +15,8 @@ from PIL import Image
 from torch import Tensor
 
 from vargen.metrics.cache import FeatureCache
-from vargen.metrics.sources import ImageSet, Loader, recorded_prompt
+from vargen.metrics.records import RunCheck, recorded_prompt
+from vargen.metrics.sources import ImageSet, Loader
 from vargen.utils.errors import VargenError
 
 BATCH = 32
@@ -73,7 +74,7 @@ def extract(
     """The pictures' features, float32 [images, features]. `prompts` gains what each records."""
     cache = FeatureCache(extractor.weights, re.sub(r"[^\w-]", "_", extractor.name)[:60])
     features = np.empty((images.count, extractor.width), np.float32)
-    done = 0
+    done, runs = 0, RunCheck(images.name)
     threads = min(torch.get_num_threads(), 8)
     with ThreadPoolExecutor(threads) as pool:
         for batch in _batches(images, crop, pool, threads):
@@ -84,8 +85,11 @@ def extract(
             features[done : done + len(batch)] = [known[key] for key, _ in batch]
             if prompts is not None:
                 prompts += (recorded_prompt(image) for _, image in batch)
+            for _, image in batch:
+                runs.add(image)
             done += len(batch)
             progress(f"{extractor.name} of {images.name}", done, images.count)
+    runs.warn()
     return features
 
 

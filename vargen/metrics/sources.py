@@ -16,10 +16,10 @@ from PIL import Image
 
 from vargen.metrics import arrays
 from vargen.metrics.arrays import ADM_KEY, open_archive
+from vargen.metrics.records import RunCheck, recorded_prompt
 from vargen.utils.errors import VargenError
 from vargen.utils.files import atomic_path, is_hidden, natural_order
 from vargen.utils.images import (
-    DESCRIPTION,
     find_images,
     is_image_name,
     read_image,
@@ -61,21 +61,14 @@ class ImageSet:
 
     def recorded_prompts(self) -> list[str] | None:
         """The prompts that `vargen generate` wrote into the files, if every one has its own."""
-        prompts = []
+        prompts, runs = [], RunCheck(self.name)
         for load in self.loaders():
-            if (prompt := recorded_prompt(load())) is None:
+            if (prompt := recorded_prompt(image := load())) is None:
                 return None
             prompts.append(prompt)
+            runs.add(image)
+        runs.warn()
         return prompts
-
-
-def recorded_prompt(image: Image.Image) -> str | None:
-    """The prompt that vargen wrote into an image's file."""
-    try:
-        prompt = json.loads(image.info.get(KEY) or image.info[DESCRIPTION])["prompt"]
-    except (KeyError, TypeError, ValueError):
-        return None
-    return None if prompt is None else str(prompt)
 
 
 def open_images(path: Path) -> ImageSet:
