@@ -22,6 +22,8 @@ _MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".py", ".xml", ".html", ".rtf")
 # The start of another format's file, or a list or dict as Python prints it.
 _MARKUP = re.compile(
     r"""\{\\rtf|<(?i:!doctype|html|\?xml)|version https://git-lfs|\[['"].*['"]\]$|\{'\w+': """
+    # Markdown's headings, lists and rules, comments, and the row names that R writes.
+    r"""|#+ |(?:1[.)]|[-*•]) |[|:+ ]*[-=]{3}[-=|:+ ]*$|"1"\s"|\|.*\|$"""
 )
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 

@@ -85,10 +85,18 @@ def find_header(lines: Sequence[str], wanted: Wanted, delimiters: str = DELIMITE
         return first
     # A title's own rows are titles too, so the table would begin with the next full row.
     wider = next((row for row in found if row.width > first.width), None)
-    if wider is None or _row_above(lines, wider, full=True):
+    if wider is None or _row_above(lines, wider, full=True) or _is_sequel(first.cells, wider.cells):
         return first
     adjacent = first.width == 1 and wider.start == first.end and _is_plain(first, wanted)
     return first if adjacent and not _is_plain(wider, wanted) else wider
+
+
+def _is_sequel(header: Sequence[str], cells: Sequence[str]) -> bool:
+    """Whether cells repeat two of a header's names, as the header of a second, joined file does."""
+    return (
+        len({x.strip().casefold() for x in header} & {x.strip().casefold() for x in cells} - {""})
+        > 1
+    )
 
 
 def _could_head(lines: Sequence[str], row: Row) -> bool:
@@ -132,7 +140,9 @@ def _header(lines: Sequence[str], wanted: Wanted, name: object) -> Row:
     if above and (touching or numbered) and not _is_plain(header, wanted):
         remark = f" If line {header.start + 1} is the header, remove the lines above it."
         raise MissingColumnError(name, wanted, above.cells, remark)
-    if touching and (above or not _is_plain(header, wanted)):
+    earlier = rows(lines[: max(header.start - 1, 0)], 0, header.delimiter)
+    headed = any(_is_plain(row, wanted) and has_all(row.cells, wanted) for row in earlier)
+    if touching and (above or headed or not _is_plain(header, wanted)):
         message = (
             f"Took line {header.start + 1} of {name} for the header, and left out those above."
         )
@@ -149,8 +159,14 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     delimiter = top.delimiter if len(header) > 1 else "\0"  # typed lists leave commas unquoted
     for start, end, _, cells, valid in rows(lines, top.end, delimiter):
         place = f"{name}, line {start + 1}"
-        if len(header) > 1 and (cells == header or (len(cells) == 1 and cells[0][0] == "#")):
-            continue  # the header of a second, joined file, or a comment
+        if _is_sequel(header, cells) and has_all(cells, wanted):
+            header, columns = cells, locate(cells, wanted, place)
+            naming = locate_names(tuple(header), tuple(columns.values()))
+            continue
+        if cells == header and (len(header) > 1 or _is_plain(top, wanted)):
+            continue
+        if len(header) > 1 and len(cells) == 1 and cells[0][0] == "#":  # a comment
+            continue
         if delimiter == "|" and _MARKDOWN_RULE.fullmatch(lines[start]):
             continue
         if any(map(str.strip, cells[len(header) :])) or not (valid or delimiter in "\t\0"):
