@@ -189,3 +189,36 @@ def test_a_named_file_of_feature_weights_is_not_swapped_for_another(tmp_path, na
 )
 def test_a_nested_id_or_an_address_names_an_image(pair, files, captions):
     assert pair(files, captions) == dict(zip(files.split(), "AZ", strict=True))
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    """Pairs three images that record their prompts with a table."""
+    settings = read_settings(Path(__file__).parents[1] / "released" / "files" / "fox.jpg")
+    for seed, prompt in enumerate("AAZ"):
+        own = replace(settings, prompt=prompt, seed=seed)
+        save_image(Image.new("RGB", (4, 4)), tmp_path / f"{seed}.png", own)
+
+    def run(table):
+        (tmp_path / "c.csv").write_text(table)
+        images, prompts = pair_captions(open_images(tmp_path), read_captions(tmp_path / "c.csv"))
+        return dict(zip(images.files, prompts, strict=True))
+
+    return run
+
+
+def test_a_table_chooses_among_images_that_record_their_prompts(recorded):
+    with pytest.warns(VargenWarning, match=r"Left out 1 of the images.*'0\.png'"):
+        assert recorded("file_name,text\n2.png,Z\n1.png,A") == {"1.png": "A", "2.png": "Z"}
+
+
+@pytest.mark.parametrize(
+    ("table", "remark"),
+    [
+        ("file_name,text\n0.png,Z\n1.png,A\n2.png,A", r"own prompts are used.*'0\.png', '2\.png'"),
+        ("text\nA\nB\nZ", "Left out 1 of the prompts.*'B'"),
+    ],
+)
+def test_what_recorded_prompts_overrule_is_said(recorded, table, remark):
+    with pytest.warns(VargenWarning, match=remark):
+        assert list(recorded(table).values()) == ["A", "A", "Z"]

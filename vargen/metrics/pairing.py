@@ -7,6 +7,7 @@ import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
@@ -73,7 +74,7 @@ def pair_captions(
     if all(map(_CLASS_ID.fullmatch, prompts)):
         _warn(f"The captions look like class ids, which mean nothing to CLIP: {some(prompts)}.")
     if (recorded := _recorded(images, prompts)) is not None:
-        return images, recorded
+        return _beside_recorded(images, captions, recorded)
     filled = dict.fromkeys(key for one in captions for key, name in one.names.items() if name)
     known = [column for column in _KNOWN if column in filled]
     columns = {c: [as_path(one.names.get(c, "")) for one in captions] for c in (*known, *filled)}
@@ -85,6 +86,33 @@ def pair_captions(
         name = quoted(next(filter(None, columns[known[0]])))
         doubt = f"The captions' {known[0]}, such as {name}, does not fit {images.name}."
     return images, _in_order(images, prompts, doubt)
+
+
+def _beside_recorded(
+    images: ImageSet, captions: Sequence[Caption], recorded: list[str]
+) -> tuple[ImageSet, list[str]]:
+    """Recorded prompts win, as a name may fit by chance. Names that agree choose the images."""
+    own, listed = list(map(tidy_prompt, recorded)), [tidy_prompt(one.prompt) for one in captions]
+    for column in FILE_COLUMNS if images.files else ():
+        names, claims = [as_path(one.names.get(column, "")) for one in captions], {}
+        with suppress(VargenError):
+            claims = _claims(images, names, column) if any(names) else {}
+        if not claims:
+            continue
+        unlike = [at for at, ats in claims.items() if own[at] not in (listed[i] for i in ats)]
+        if not unlike:
+            _remark(images, names, claims, longest=False)
+            return images.select(list(claims)), [recorded[at] for at in claims]
+        _warn(
+            f"The images' own prompts are used, though the captions' {column} gives others to "
+            f"{some([images.files[at] for at in unlike])}. To use those, copy the images without "
+            "their metadata."
+        )
+        break
+    drawn = set(own)
+    if idle := [prompt for prompt in dict.fromkeys(listed) if prompt not in drawn]:
+        _warn(f"Left out {len(idle):,} of the prompts, which no image records: {some(idle)}.")
+    return images, recorded
 
 
 def _best_claims(images: ImageSet, columns: dict[str, list[str]]) -> Claims:
@@ -203,13 +231,13 @@ def _match(images: ImageSet, names: Sequence[str], split: Callable[[str], Parts]
     return claims
 
 
-def _remark(images: ImageSet, names: Sequence[str], claims: Claims) -> None:
+def _remark(images: ImageSet, names: Sequence[str], claims: Claims, longest: bool = True) -> None:
     used = {at for ats in claims.values() for at in ats}
     if bare := [file for at, file in enumerate(images.files) if at not in claims]:
         _warn(f"Left out {len(bare):,} of the images, which no caption names: {some(bare)}.")
     if idle := [name for at, name in enumerate(names) if at not in used]:
         _warn(f"Left out {len(idle):,} of the captions, whose images are missing: {some(idle)}.")
-    if many := [images.files[at] for at, ats in claims.items() if len(ats) > 1]:
+    if longest and (many := [images.files[at] for at, ats in claims.items() if len(ats) > 1]):
         _warn(f"Of several captions for one image, the longest is used: {some(many)}.")
 
 
