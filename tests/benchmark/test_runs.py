@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from bench_kit import QUICK, files, no_figures  # noqa: F401
 from evaluation_kit import isolated, thumbnail_extractor  # noqa: F401
+from family_kit import save_case, save_small_vq
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -335,3 +336,39 @@ def test_timings_under_other_switches_are_not_kept_unsaid(tmp_path, monkeypatch,
     path.write_text(json.dumps(older))
     with pytest.warns(VargenWarning, match=f"does not record.*{switch}"):
         assert "Reused 2 of 2" in run_benchmark(mini, TINY, tmp_path)["notes"][0]
+
+
+def test_a_run_is_not_resumed_once_its_words_mean_something_else(tmp_path):
+    folder = shutil.copytree(
+        VargenPipeline.from_pretrained("mini").model.shared.place, tmp_path / "m"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    terms = next(group for group in config["terms"]["groups"].values() if group["required"])[
+        "terms"
+    ]
+
+    def run(term):
+        terms[term].setdefault("synonyms", []).append("gizmo")
+        (folder / "config.json").write_text(json.dumps(config))
+        terms[term]["synonyms"].pop()
+        plan = replace(TINY, prompts=["fox", "gizmo"])
+        run_benchmark(VargenPipeline.from_pretrained(folder), plan, tmp_path / "run")
+
+    run("banana")
+    with pytest.raises(VargenError, match="class names or terms differ"):
+        run("pear")
+
+
+def test_a_run_is_not_resumed_once_its_classes_are_named_otherwise(tmp_path):
+    weights = save_case("llamagen_c2i_tiny", tmp_path / "c2i_64.pt")
+    tokenizer = save_small_vq(tmp_path / "vq.pt")
+
+    def run(names):
+        (tmp_path / "classes.txt").write_text(names)
+        parts = {"tokenizer": tokenizer, "classes": tmp_path / "classes.txt"}
+        pipe = VargenPipeline.from_pretrained(weights, size=64, heads=2, **parts)
+        run_benchmark(pipe, replace(TINY, prompts=["ant", "bee"]), tmp_path / "run")
+
+    run("ant\nbee\ncat")
+    with pytest.raises(VargenError, match="class names or terms differ"):
+        run("ant\ncat\nbee")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import json
 import os
 import platform
 import secrets
@@ -65,6 +66,7 @@ class Generation:
             "model": pipe.model.name,
             "weights": hashlib.sha256(matrix.float().numpy().tobytes()).hexdigest()[:16],
             "weight_files": _files_digest(pipe.model.weight_files),
+            "meanings": _json_digest(pipe.model.meanings()),
             "parts": {
                 key: value
                 for key, value in pipe.source.items()
@@ -233,6 +235,11 @@ class Generation:
         pixels = model.tokenizer.to(device).decode(result.tokens[None].to(device)).float()
         pixels = F.interpolate(pixels, size=self.plan.size, mode="bicubic")
         return convert_pixels(pixels[0], "pil", model.truncates_pixels)
+
+
+def _json_digest(value: object) -> str | None:
+    text = json.dumps(value, sort_keys=True)
+    return None if value is None else hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _files_digest(paths: Sequence[Path]) -> str:

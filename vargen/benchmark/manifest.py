@@ -162,7 +162,7 @@ class Manifest:
 
 def _changes(old: Record, new: Record) -> Iterator[str]:
     for key, value in new.items():
-        if key in ("weight_files", *_SWITCHES) and key not in old:  # an older run
+        if key in ("weight_files", "meanings", *_SWITCHES) and key not in old:  # an older run
             continue
         if isinstance(value, dict) and value.keys() == old.get(key, {}).keys():
             yield from _changes(old.get(key, {}), value)
@@ -170,6 +170,8 @@ def _changes(old: Record, new: Record) -> Iterator[str]:
             yield f"it ran {'without' if value else 'with'} --{key}"
         elif key == "kernel" and old[key] != value:
             yield f"its VARGEN_KERNEL was {quoted(old[key]) if old[key] else 'unset'}"
+        elif key == "meanings" and old[key] != value:
+            yield "its model's class names or terms differ"
         elif old.get(key) != value:
             were = f"its {key} is {quoted(old.get(key))}, not {quoted(value)}"
             yield f"its {key} differ" if key in ("prompts", "weights", "weight_files") else were

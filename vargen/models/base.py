@@ -261,6 +261,10 @@ class Model(Stack):
     def place_encoder(self, device: torch.device, room: float) -> None:
         """Let a text encoder run on the device, if it takes no more than `room` bytes."""
 
+    def meanings(self) -> object:
+        """What a user can edit of how prompts are read, ready for JSON; None if nothing."""
+        return None
+
     def describe(self, prompt: str | int) -> str:
         """A prompt in words, for file names and CLIP: a class id becomes the class's name."""
         return str(prompt)

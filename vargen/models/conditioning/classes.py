@@ -56,6 +56,9 @@ class ClassModel(Model):
             self.prefix_length, lambda: (self.class_prefix(wanted), self.class_prefix(other))
         )
 
+    def meanings(self) -> object:
+        return list(self.class_names) or None
+
     def describe(self, prompt: str | int) -> str:
         index = self._class_id(prompt)
         if index < len(self.class_names):

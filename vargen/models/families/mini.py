@@ -197,6 +197,9 @@ class MiniModel(Adaptable):
         unwanted = self.vocabulary.encode(negative, negative=True) if negative else []
         return self._conditioning(wanted, unwanted)
 
+    def meanings(self) -> object:
+        return [self.config.terms.names, dataclasses.asdict(self.config.terms)]
+
     def load_tokenizer(self) -> ImageTokenizer:
         with torch.device("meta"):
             tokenizer = PatchTokenizer(**self.config.tokenizer)
