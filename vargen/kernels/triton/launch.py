@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,13 +12,13 @@ import torch
 import triton
 from torch import Tensor
 
+from vargen.kernels.triton.interpreter import interpreting
+
 # Triton decides this as each kernel is defined.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # The most that a program may use on sm_86 and sm_89, which have the least.
 MIN_SHARED_BYTES = 99 * 1024
 ALIGNMENT = 16
-
-_interpreter = threading.Lock()  # it keeps the running program's index in a global
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
     device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
     if device.type == "meta":
         return
-    with _interpreter if INTERPRETED else torch.cuda.device(device):
+    with interpreting() if INTERPRETED else torch.cuda.device(device):
         kernel[grid](**arguments)
 
 
