@@ -145,6 +145,22 @@ def test_score_knows_shared_prompts_in_every_form(tmp_path, capsys, monkeypatch,
     assert "precision" not in json.loads(out) and "same prompts" in err
 
 
+@pytest.mark.parametrize("form", ["all", "one uncaptioned", "one recorded"])
+def test_given_prompts_count_in_a_sample_and_in_its_statistics(tmp_path, capsys, monkeypatch, form):
+    monkeypatch.setattr(choice, "load_extractor", lambda *_: thumbnail_extractor())
+    prompts, table, saved = "abcdefgh" * 2, tmp_path / "p.csv", tmp_path / "saved.npz"
+    ours, theirs = drawn(tmp_path / "a", prompts, 0, False), drawn(tmp_path / "b", prompts, 1)
+    rows = [f"{index}.png,{prompt}" for index, prompt in enumerate(prompts)]
+    table.write_text("\n".join(["file_name,prompt", *rows[form == "one uncaptioned" :]]))
+    if form == "one recorded":
+        (drawn(tmp_path / "c", "a", 0) / "0.png").replace(ours / "0.png")
+    given = ["--prompts", table, "--no-clip", "--save-stats", saved]
+    for sample, reference, options in ((ours, theirs, given), (theirs, saved, [])):
+        _, out, err = run(capsys, "score", sample, "--reference", reference, "--json", *options)
+        assert "precision" not in json.loads(out) and "drawn from the same prompts" in err
+        assert json.loads(out)["kid"] == pytest.approx(0, abs=0.005)
+
+
 @pytest.mark.parametrize(("ours", "theirs"), [("abcd", "efgh"), ("aaaa", "aaaa")])
 def test_other_prompts_or_a_single_one_need_no_correction(tmp_path, ours, theirs):
     scorer = Scorer(thumbnail_extractor())

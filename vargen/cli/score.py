@@ -115,7 +115,8 @@ def score(
         metrics.check_source(path)
     judges: list[metrics.PromptScorer] = []
     if wants_clip or wants_hps or listed:
-        captioned, paired = metrics.pair_captions(metrics.open_images(images), listed)
+        every = metrics.open_images(images)
+        captioned, paired = metrics.pair_captions(every, listed)
     if wants_clip:
         judges.append(metrics.Clip(clip_model, clip_weights, clip_prefix, device))
     if wants_hps:
@@ -128,11 +129,14 @@ def score(
             scorer = replace(scorer, progress=progress)
             real = None if reference is None else scorer.read(reference)
             sample = scorer.read(images)
+            if listed:  # the distances cover the images without a caption too
+                named = dict(zip(captioned.files, paired, strict=False))
+                given = paired if captioned.count == every.count else map(named.get, every.files)
+                pairs = zip(sample.prompts, given, strict=True)
+                sample = replace(sample, prompts=[own or other for own, other in pairs])
             if save_stats is not None:
                 metrics.save_statistics(sample, scorer.protocol, save_stats)
                 say(f"Saved the statistics to {save_stats}.")
-            if listed and captioned.count == sample.count and not any(sample.prompts):
-                sample = replace(sample, prompts=paired)
             scores, about = scorer.compare(sample, real), scorer.provenance(sample.count, real)
             if real is not None:
                 for warning in (

@@ -221,7 +221,8 @@ def shared_prompts_warning(sample: Statistics, reference: Statistics) -> str | N
         return (
             f"{count:,} images have a near twin in {reference.name}, as if both sets came from the "
             "same prompts or originals. That makes both distances, precision and recall too good. "
-            "Use a reference of other prompts, or images that record theirs."
+            "Use a reference of other prompts, or give both sets theirs: pass --prompts, here and "
+            "when saving the reference with --save-stats."
         )
     return None
 
