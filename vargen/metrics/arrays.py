@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +14,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from vargen.utils.errors import VargenError, quoted
+from vargen.utils.errors import VargenError, VargenWarning, quoted
 
 ADM_KEY = "arr_0"
 PROMPTS_KEY = "vargen_prompts"
@@ -107,6 +109,22 @@ def image_key(headers: dict[str, Header]) -> str | None:
     """The key of the images: ADM's, or else that of the only array with their four axes."""
     keys = [key for key, header in headers.items() if len(header.shape) == 4]
     return ADM_KEY if ADM_KEY in keys else keys[0] if len(keys) == 1 else None
+
+
+def warn_of_batches(path: Path, key: str) -> None:
+    """Say so if the array that is read is the first of several that were saved in turn."""
+    headers = array_headers(path)
+    shape, _, dtype = headers[key]
+    if is_npy(path):
+        with open_array(path, key) as file:
+            read_header(file)
+            more = path.stat().st_size > file.tell() + math.prod(shape) * dtype.itemsize
+    else:
+        more = key == ADM_KEY and "arr_1" in headers and headers["arr_1"].shape[1:] == shape[1:]
+    if more:
+        message = f"Only the first array in {path} is read, with {shape[0]:,} images."
+        fix = "If the others belong to the set, join them with np.concatenate."
+        warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=2)
 
 
 def contents(headers: dict[str, Header]) -> str:

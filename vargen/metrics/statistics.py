@@ -19,6 +19,7 @@ from vargen.metrics.arrays import (
     pack_prompts,
     read_array,
     read_prompts,
+    warn_of_batches,
 )
 from vargen.metrics.dinov2 import RELEASED_DIGESTS
 from vargen.metrics.frechet import Gaussian
@@ -146,6 +147,7 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
                 f"{key} in {path} should be finite, [2 or more images, {width} features], not "
                 f"{list(features.shape)}. Make the file again."
             )
+        warn_of_batches(path, str(key))
         features = features.astype(np.float32, copy=False)
     if {"format_version", "samples"} <= set(headers):
         count = int(read_array(path, "samples"))
