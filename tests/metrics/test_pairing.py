@@ -222,3 +222,17 @@ def test_a_table_chooses_among_images_that_record_their_prompts(recorded):
 def test_what_recorded_prompts_overrule_is_said(recorded, table, remark):
     with pytest.warns(VargenWarning, match=remark):
         assert list(recorded(table).values()) == ["A", "A", "Z"]
+
+
+@pytest.mark.parametrize(
+    "captions",
+    [
+        "No.,prompt\n" + "\n".join(f"{n},P" for n in range(11, 0, -1)),
+        "uid,prompt\n" + "\n".join(f"q_{(n + 3) % 11},P" for n in range(11)),
+        {"prompt": dict.fromkeys(sorted(map(str, range(1, 12))), "P")},  # as `jq -S` leaves them
+        {"prompts": dict.fromkeys(sorted(f"prompt_{n}" for n in range(11)), "P")},
+    ],
+)
+def test_rows_that_are_numbered_out_of_order_are_not_paired_in_order_unsaid(pair, captions):
+    with pytest.warns(VargenWarning, match="in another order.*paired in order"):
+        pair(" ".join(f"{n}.png" for n in range(11)), captions)

@@ -85,7 +85,16 @@ def pair_captions(
     if known:
         name = quoted(next(filter(None, columns[known[0]])))
         doubt = f"The captions' {known[0]}, such as {name}, does not fit {images.name}."
+    elif (column := next((c for c in columns if _is_reordered(columns[c])), None)) is not None:
+        doubt = f"The captions' {quoted(column)} numbers them in another order than their file's."
     return images, _in_order(images, prompts, doubt)
+
+
+def _is_reordered(cells: Sequence[str]) -> bool:
+    """Whether cells count the rows, but out of order, as after a table or its keys were sorted."""
+    counts = [int(n) for cell in cells for n in re.findall(r"[0-9]{1,100}", cell)[-1:]]
+    start = min(counts, default=0)
+    return len(cells) > 2 and counts != sorted(counts) == list(range(start, start + len(cells)))
 
 
 def _beside_recorded(
