@@ -60,3 +60,27 @@ def test_prompts_that_only_resemble_markup_get_none(tmp_path):
     prompts = ["#1 fan", "-5 degrees", "1.5 litres", '"1984" by Orwell', "*sparkles*"]
     (tmp_path / "p.txt").write_text("\n".join(prompts))
     assert read_prompts(tmp_path / "p.txt") == prompts
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a dog\n"a cat, sitting"\n',  # a column, as Excel and pandas save it without its header
+        'a dog\n"a sign saying ""hi"""\n',
+        'a dog\n"two\nlines"\n',
+        '"caf\\u00e9"\n"a dog"\n',  # jq without -r
+        "0\na cat\na dog\n",  # pandas' header for a column without a name
+        ",0\n0,a cat\n1,a dog\n",
+    ],
+)
+def test_a_column_saved_as_text_is_not_taken_for_a_plain_list_unsaid(tmp_path, text):
+    (path := tmp_path / "prompts.txt").write_text(text)
+    with pytest.warns(VargenWarning, match="as a table's"):
+        read_prompts(path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("text", ['"OPEN" beside "SHUT"\na sign saying "hi"', "0\n1\n2"])
+def test_quoted_words_and_class_ids_are_a_plain_list(tmp_path, text):
+    (path := tmp_path / "prompts.txt").write_text(text)
+    assert read_prompts(path) == text.split("\n")

@@ -25,6 +25,8 @@ _MARKUP = re.compile(
     # Markdown's headings, lists and rules, comments, and the row names that R writes.
     r"""|#+ |(?:1[.)]|[-*•]) |[|:+ ]*[-=]{3}[-=|:+ ]*$|"1"\s"|\|.*\|$"""
 )
+# A cell in CSV's or JSON's quotes, or the first line of one.
+_QUOTED = re.compile(r'"(?:[^"\\]|""|\\.)*+(?:",?)?')
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 
 
@@ -96,7 +98,18 @@ def _file(source: str | Path, wanted: Wanted, column: str | None) -> Iterable[Re
     elif all(_LEADING_FILE.match(line) for line in lines[:20] if line.strip()):
         message = f"Read each line of {name} as a prompt, though they start with a file or id."
         warnings.warn(f"{message} To pair by it, add a header: file,caption.", VargenWarning, 2)
+    elif odd := _left_by_a_table(lines):
+        message = f"Took {quoted(odd)} in {name} for a prompt, though it is written as a table's"
+        fix = "If the file is a column, save it as .csv under the header prompt."
+        warnings.warn(f"{message} cell or header. {fix}", VargenWarning, 2)
     return (Record("", {"prompt": line}, {}) for line in lines if tidy_prompt(line))
+
+
+def _left_by_a_table(lines: list[str]) -> str | None:
+    """Excel and pandas quote a cell that holds a comma, and pandas calls a nameless column 0."""
+    if lines[0] in ("0", ",0") and not all(line.isdigit() for line in lines[1:20] if line):
+        return lines[0]
+    return next(filter(_QUOTED.fullmatch, map(str.strip, lines)), None)
 
 
 def _is_table(lines: list[str], suffix: str, wanted: Wanted) -> bool:
