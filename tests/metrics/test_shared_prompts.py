@@ -157,7 +157,10 @@ def test_given_prompts_count_in_a_sample_and_in_its_statistics(tmp_path, capsys,
     given = ["--prompts", table, "--no-clip", "--save-stats", saved]
     for sample, reference, options in ((ours, theirs, given), (theirs, saved, [])):
         _, out, err = run(capsys, "score", sample, "--reference", reference, "--json", *options)
-        assert "precision" not in json.loads(out) and "drawn from the same prompts" in err
+        # Captioned statistics may be of photographs, for which the first release was right.
+        assert ("precision" in json.loads(out)) == (reference == saved)
+        assert ("unless it holds photographs" in err) == (reference == saved)
+        assert "same prompts" in err
         assert json.loads(out)["kid"] == pytest.approx(0, abs=0.005)
 
 

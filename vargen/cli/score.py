@@ -133,7 +133,8 @@ def score(
                 named = dict(zip(captioned.files, paired, strict=False))
                 given = paired if captioned.count == every.count else map(named.get, every.files)
                 pairs = zip(sample.prompts, given, strict=True)
-                sample = replace(sample, prompts=[own or other for own, other in pairs])
+                known = [own or other for own, other in pairs]
+                sample = replace(sample, prompts=known, captioned=known != list(sample.prompts))
             if save_stats is not None:
                 metrics.save_statistics(sample, scorer.protocol, save_stats)
                 say(f"Saved the statistics to {save_stats}.")

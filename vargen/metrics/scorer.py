@@ -114,7 +114,8 @@ class Scorer:
     def compare(self, sample: Statistics, reference: Statistics | None) -> dict[str, Estimate]:
         """The metrics that can be had from what is known of the two sets.
 
-        Sets that share prompts get no precision and recall: see `shared_prompts_warning`.
+        A reference drawn from the sample's prompts gives no precision and recall: see
+        `shared_prompts_warning`.
         """
         scores = {}
         if reference is not None:
@@ -127,7 +128,8 @@ class Scorer:
             if sample.cloud is not None and reference.cloud is not None:
                 twins = _twins(sample, reference)
                 scores["kid"] = kernel_distance(sample.cloud, reference.cloud, twins=twins)
-                if twins is None and min(len(sample.cloud), len(reference.cloud)) > NEIGHBOURS:
+                telling = twins is None or reference.captioned
+                if telling and min(len(sample.cloud), len(reference.cloud)) > NEIGHBOURS:
                     pair = precision_recall(sample.cloud, reference.cloud)
                     scores["precision"], scores["recall"] = pair
         if sample.features is not None and self.extractor.classifier is not None:
@@ -212,6 +214,11 @@ def small_sample_warning(*counts: int | None) -> str | None:
 def shared_prompts_warning(sample: Statistics, reference: Statistics) -> str | None:
     """What to tell the user if both sets are known, or seen, to come from the same prompts."""
     if _twins(sample, reference) is not None:
+        if reference.captioned:
+            return (
+                f"{reference.name} is captioned with the same prompts. The kernel distance leaves "
+                "out those pairs. The other figures are too good, unless it holds photographs."
+            )
         return (
             f"{reference.name} was drawn from the same prompts, so images have near twins. The "
             "kernel distance leaves out those pairs; precision and recall, which they push to 1, "

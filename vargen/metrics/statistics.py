@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from vargen.utils.errors import VargenError
 from vargen.utils.files import atomic_path, check_version
 
 FORMAT_VERSION = 1
+_CAPTIONED_KEY = "vargen_captioned"
 # What vargen and other tools call their arrays.
 _MOMENTS = (("mu", "sigma"), ("mean", "cov"))
 _FEATURES = ("feats", "features", "reps", "activations", ADM_KEY)
@@ -58,6 +59,7 @@ class Statistics:
         count: The pictures behind `gaussian`; None if a file does not say.
         spatial: The same of the features that sFID reads.
         prompts: What each row of `features` was drawn from, as far as that is known.
+        captioned: Whether some `prompts` are the user's captions, which may be of photographs.
     """
 
     name: str
@@ -67,6 +69,7 @@ class Statistics:
     device: torch.device | str = "cpu"
     spatial: Statistics | None = None
     prompts: Sequence[str | None] = ()
+    captioned: bool = False
 
     @cached_property
     def gaussian(self) -> Gaussian:
@@ -94,6 +97,7 @@ def save_statistics(statistics: Statistics, protocol: Protocol, path: Path) -> N
         "samples": statistics.count,
         "feats": statistics.features,
         PROMPTS_KEY: pack_prompts(statistics.prompts),
+        _CAPTIONED_KEY: statistics.captioned or None,
     }
     if (spatial := statistics.spatial) is not None:
         arrays |= {"mu_s": spatial.gaussian.mean, "sigma_s": spatial.gaussian.covariance}
@@ -157,7 +161,7 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
     prompts = read_prompts(path)
     prompts = prompts if features is not None and len(prompts) == len(features) else []
     stored = Statistics(str(path), count, features, gaussian, spatial=second, prompts=prompts)
-    return stored, protocol
+    return replace(stored, captioned=_CAPTIONED_KEY in headers), protocol
 
 
 def _read_gaussian(path: Path, *keys: str) -> Gaussian:
