@@ -90,6 +90,16 @@ def test_the_ema_is_taken_only_if_asked_for(opened, content):
     assert averaged.weight_files != opened(content).weight_files  # these key the int8 cache
 
 
+@pytest.mark.parametrize("prefix", ["", "gpt."])
+def test_lightnings_weight_averaging_keeps_the_trained_weights_aside(opened, prefix):
+    content = {"state_dict": under(prefix, EMA), "current_model_state": under(prefix, PLAIN)}
+    content |= {"averaging_state": {"n_averaged": torch.tensor(3)}}
+    same(trained := opened(content, ema=False), PLAIN)
+    assert not trained.weight_files  # or the int8 cache would give it the average
+    same(opened(content, ema=True), EMA)
+    same(opened(content), EMA)  # as Lightning itself loads it
+
+
 def test_an_ema_of_the_trained_tensors_alone_is_laid_over_the_rest(opened):
     trained = {"output.weight": EMA["output.weight"]}
     same(opened({"model": PLAIN, "ema": trained}, ema=True), PLAIN | trained)

@@ -12,6 +12,7 @@ from vargen.utils.errors import VargenError, some
 
 _LIGHTNING_EMA = "model_ema."  # and then a key without its dots
 _LIGHTNING_COUNTERS = {"decay", "num_updates"}
+_LIGHTNING_TRAINED = "current_model_state"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ def plain_place(file: Checkpoint, places: Sequence[Place], what: str) -> Place:
     if len(plain) > 1:
         raise several_places(file.source, what, plain)
     return plain[0]
+
+
+def unaveraged_place(file: Checkpoint, place: Place) -> Place | None:
+    """Lightning's `WeightAveraging` saves its average as the model, and the trained one here."""
+    swapped = place.part == "state_dict" and _LIGHTNING_TRAINED in parts_of(file)
+    return Place(_LIGHTNING_TRAINED, place.prefix) if swapped else None
 
 
 def averaged_weights(

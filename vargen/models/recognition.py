@@ -11,7 +11,14 @@ from pathlib import Path
 from vargen.checkpoints.access import Access
 from vargen.checkpoints.checkpoint import WEIGHT_SUFFIXES, Checkpoint, index_of, weight_files
 from vargen.checkpoints.pickles import EMA
-from vargen.checkpoints.places import Place, averaged_weights, find_places, parts_of, plain_place
+from vargen.checkpoints.places import (
+    Place,
+    averaged_weights,
+    find_places,
+    parts_of,
+    plain_place,
+    unaveraged_place,
+)
 from vargen.checkpoints.sources import Folder, locate
 from vargen.models.catalog import BUNDLED
 from vargen.models.family import CATALOG, FAMILIES, TOKENIZERS, Entry, Family, find_entry
@@ -145,14 +152,20 @@ def unpack(
     )
     _mention_outside([key for key in rest if not key.startswith(place.prefix)], place, file)
     generator = rest.under(place.prefix)
-    if ema or (ema is None and family.prefers_ema):
+    usual = family.prefers_ema
+    if trained := unaveraged_place(file, place):
+        usual = True
+        if ema is False:
+            own = generator.shapes
+            generator = trained.read(file).renamed(lambda key: key if key in own else None)
+    elif ema or (ema is None and usual):
         averaged = averaged_weights(file, places, place, generator)
         if averaged is None and ema:
             raise VargenError(f"{file.source} holds no EMA weights. Omit ema (--ema).")
         generator = averaged or generator
     elif ema is False and place.averaged:
         raise VargenError(f"{file.source} holds only EMA weights. Omit ema (--no-ema).")
-    if ema not in (None, family.prefers_ema):
+    if ema not in (None, usual):
         generator.files = ()  # the int8 cache knows a file's usual weights alone
     generator.recorded = file.recorded
     if not tokenizers:
