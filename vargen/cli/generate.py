@@ -11,7 +11,7 @@ import typer
 from vargen.cli import options
 from vargen.cli.console import print_json, print_table, progress_bars, say, show
 from vargen.cli.destination import Destination
-from vargen.cli.replay import check_restored, replayed, warn_if_unlike
+from vargen.cli.replay import check_restored, mention_left, replayed, warn_if_unlike
 from vargen.cli.tally import Tally
 from vargen.utils.errors import VargenError
 from vargen.utils.files import slug
@@ -127,6 +127,7 @@ def generate(
             text = pipe.model.describe(texts[result.index // num_images])
             name = f"{slug(text or (video or image or Path()).stem)}-{settings.seed}"
             if replay is not None and result.index == 0:  # before the file may be overwritten
+                mention_left(replay, arguments["left"], settings)
                 warn_if_unlike(replay, settings, result.image)
             held[result.index] = {
                 "path": str(destination.save(result.image, result.index, name, settings)),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vargen.cli.console import say
-from vargen.utils.errors import VargenError
+from vargen.utils.errors import VargenError, quoted
+from vargen.utils.files import user_path
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 
 BLOCK = 16  # pixels a side, about a token; means over it outlast JPEG, GIF and H.264
 TOLERANCE = 16  # of 255
+# What no option of `generate` could carry over to another model, or has a warning of its own.
+_OF_THE_MODEL = ("vargen_version", "revision", "lora", "lora_digest", "lora_scale", "input_digest")
 
 
 def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -25,20 +29,48 @@ def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
 
     # Before the back end was recorded, the precision settled it.
     stored = {"backend": "c" if settings.precision == "int8" else "torch"} | settings.record()
-    if arguments.get("model", settings.model) != settings.model:  # its defaults and sizes apply
+    left = {}
+    if not _same_model(
+        settings, arguments.get("model", settings.model)
+    ):  # its defaults and sizes apply
         if settings.lora and "lora" not in arguments:
             say(
                 f"Warning: {path} had the adapter {settings.lora}. To keep it, give --lora.",
                 "yellow",
             )
         kept = ("prompt", "seed", "method", "device", "precision", "backend")
+        left = {k: x for k, x in stored.items() if k not in (*kept, *arguments, *_OF_THE_MODEL)}
         stored = {key: stored[key] for key in kept}
     _drop_unusable(path, stored, arguments)
     pinned = {"lora": "lora_digest", "revision": "revision"}
     expected = {
         key: stored[key] for x, key in pinned.items() if key in stored and x not in arguments
     }
-    return stored | arguments | {"expected": expected}
+    return stored | arguments | {"expected": expected, "left": left}
+
+
+def _same_model(settings: Settings, name: str) -> bool:
+    """One path has many spellings, such as `./tuned` and the shell's `tuned/`."""
+    from vargen.models.recognition import named_entry
+
+    if name == settings.model or settings.revision:  # a hub id is no path
+        return name == settings.model
+    old, new = (
+        named_entry(one) or os.path.realpath(user_path(one)) for one in (settings.model, name)
+    )
+    return old == new
+
+
+def mention_left(path: Path, left: dict[str, Any], settings: Settings) -> None:
+    """Name the settings that another model did not take over. It may be the old one, moved."""
+    used = settings.record()
+    shown = {key: x if isinstance(x, int | float) else quoted(x) for key, x in left.items()}
+    if lost := [f"{key} {shown[key]}" for key, x in left.items() if used.get(key) != x]:
+        say(
+            f"With another --model, these settings of {path} are not used: {', '.join(lost)}. "
+            "To keep them, give them as options.",
+            "yellow",
+        )
 
 
 def check_restored(path: Path | None, expected: dict[str, str], source: dict[str, Any]) -> None:
@@ -89,12 +121,14 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
     from vargen.utils.png import read_settings
     from vargen.utils.video import last_frames
 
-    stored, used = read_settings(path).record(), settings.record()
+    before = read_settings(path)
+    stored, used = before.record(), settings.record()
     if stored.get("input_digest") not in (None, settings.input_digest):
         say(f"Warning: {path} was drawn from another image, mask or video than these.", "yellow")
         return
     # Older files lack these two, and a new release must draw the same.
     may_differ = {"vargen_version"} | ({"backend", "revision"} - stored.keys())
+    may_differ |= {"model"} if _same_model(before, settings.model) else set()
     if any(stored.get(key) != used.get(key) for key in (stored | used).keys() - may_differ):
         return
     new = drawn[-1] if isinstance(drawn, list) else drawn
