@@ -214,3 +214,33 @@ def test_a_tiffs_other_pages_are_mentioned():
     channels = saved(RAMP, "TIFF", save_all=True, append_images=[Image.fromarray(~RAMP)] * 2)
     with pytest.warns(VargenWarning, match="first page"):
         assert np.array_equal(grey(channels), RAMP)
+
+
+def fits(samples):
+    """As astropy and cameras write it: 16 bits are signed, so unsigned ones are stored shifted."""
+    wide, (height, width) = samples.itemsize == 2, samples.shape
+    keys = {"SIMPLE": "T", "BITPIX": 8 * samples.itemsize, "NAXIS": 2, "NAXIS1": width}
+    keys |= {"NAXIS2": height, "BZERO": 32768 * wide}
+    header = "".join(f"{key:8}= {value:>20}".ljust(80) for key, value in keys.items()) + "END"
+    stored = (samples.astype(int) - 32768).astype(">i2") if wide else samples
+    return header.ljust(2880).encode() + stored[::-1].tobytes().ljust(2880, b"\0")
+
+
+def test_a_signed_fits_is_refused_and_not_wrapped_around():
+    assert np.array_equal(grey(fits(RAMP)), RAMP)
+    with pytest.raises(VargenError, match="signed"):
+        read_image(fits(RAMP.astype(np.uint16) * 257))
+
+
+def psd(colour_mode, channels):
+    """Run-length coded, as Photoshop's are: the lengths of all channels' rows, then the rows."""
+    rows = [b"".join(bytes([0, value]) for value in row) for row in RAMP] * channels
+    header = struct.pack(">4sH6xHIIHH12xH", b"8BPS", 1, channels, *RAMP.shape, 8, colour_mode, 1)
+    return header + b"".join([*(len(row).to_bytes(2) for row in rows), *rows])
+
+
+@pytest.mark.parametrize(("colour_mode", "plain", "more"), [(1, 1, 2), (3, 3, 5)])
+def test_a_psd_with_more_channels_is_refused_and_not_garbled(colour_mode, plain, more):
+    assert np.array_equal(grey(psd(colour_mode, plain)), RAMP)
+    with pytest.raises(VargenError, match="channels"):
+        read_image(psd(colour_mode, more))

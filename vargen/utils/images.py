@@ -16,7 +16,7 @@ from pathlib import Path, PurePath
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from vargen.utils.errors import VargenError, VargenWarning, some
 from vargen.utils.files import find_files, is_hidden, user_path
@@ -133,6 +133,7 @@ def _load(file: IO[bytes], what: str, max_pixels: int, again: bool = False) -> I
     try:
         image = Image.open(file, formats=_formats())
         _check_size(image, what, max_pixels)
+        _refuse_misread(image, file, what)
         _decode(image, what)
         if image.format == "TIFF" and getattr(image, "is_animated", False):
             message = f"Only the first page of {what} is read. Save each as a file of its own."
@@ -145,6 +146,16 @@ def _load(file: IO[bytes], what: str, max_pixels: int, again: bool = False) -> I
         if again or file.read(len(_PNG)) != _PNG:
             raise
     return _load(_without_bad_metadata(file), what, max_pixels, again=True)
+
+
+def _refuse_misread(image: ImageFile.ImageFile, file: IO[bytes], what: str) -> None:
+    """Pillow decodes these to other pixels, and raises no error."""
+    if image.format == "FITS" and image.mode == "I;16" and np.asarray(image).max() >= 2**15:
+        raise VargenError(f"Cannot read {what}: its 16 bits are signed. Save it as PNG.")
+    if image.format == "PSD" and image.tile and image.tile[0][0] == "packbits":
+        file.seek(12)  # the count of channels: each that Pillow passes over shifts the others
+        if int.from_bytes(file.read(2)) > len(image.getbands()):
+            raise VargenError(f"Cannot read {what}: it has extra channels. Save it as PNG.")
 
 
 def _decode(image: Image.Image, what: str) -> None:
