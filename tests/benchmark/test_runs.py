@@ -20,6 +20,7 @@ from vargen.acceleration.registry import METHODS
 from vargen.benchmark import generation
 from vargen.benchmark.digest import method_digest
 from vargen.benchmark.run import run_benchmark
+from vargen.cli.report import print_report
 from vargen.engine.graphs import Execution
 from vargen.prompts import read_prompts
 from vargen.utils.errors import VargenError, VargenWarning
@@ -372,3 +373,17 @@ def test_a_run_is_not_resumed_once_its_classes_are_named_otherwise(tmp_path):
     run("ant\nbee\ncat")
     with pytest.raises(VargenError, match="class names or terms differ"):
         run("ant\ncat\nbee")
+
+
+def test_rows_drawn_at_unlike_batch_sizes_are_said_not_to_compare(tmp_path, capsys):
+    pipe = VargenPipeline.from_pretrained("mini")
+
+    def said(batch_size, *methods):
+        plan = replace(TINY, methods=methods, num_images=4, batch_size=batch_size)
+        report = run_benchmark(pipe, plan, tmp_path / "run")
+        print_report(report, tmp_path, as_json=False)
+        return " ".join(report["notes"]), " ".join(capsys.readouterr().err.split())
+
+    assert not any("Images/s" in text for text in said(1, "exact"))
+    for text in said(4, "exact", "zipar"):
+        assert "Images/s does not compare: the rows were drawn at batch sizes 1, 1, 4." in text

@@ -57,4 +57,7 @@ def print_report(result: dict[str, Any], folder: Path, as_json: bool) -> None:
         show(f"\n{result['headline']}")
     if unlike:
         say(f"Warning: {result['notes'][0]}", "yellow")
+    for note in result["notes"]:
+        if note.startswith(tables.UNLIKE_THROUGHPUT):
+            say(f"Warning: {note}", "yellow")
     say(f"The report is in {folder / 'report.html'}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from statistics import median_high
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,13 @@ from vargen.benchmark import acceptance, audit
 from vargen.benchmark.evaluator import OWN_REFERENCE, UNLIKE_REFERENCES_NOTE
 from vargen.benchmark.folder import Record, RunStore
 from vargen.benchmark.manifest import Entry, Manifest, first_report
-from vargen.benchmark.report.tables import FORMAT_VERSION, NOT_RECORDED, Report, Row
+from vargen.benchmark.report.tables import (
+    FORMAT_VERSION,
+    NOT_RECORDED,
+    UNLIKE_THROUGHPUT,
+    Report,
+    Row,
+)
 from vargen.benchmark.variants import find_baseline
 from vargen.metrics import Estimate, flatten, titles
 from vargen.utils.errors import VargenError, unknown
@@ -84,10 +91,7 @@ def summarise(manifest: Manifest, baseline: str | None = None) -> Report:
         rows.append(row | _quality(own, peers["ar"], peers[chosen], groups))
     if manifest.version == 1:
         notes += _first_scores(rows, about, chosen)
-    if len({name for own in results for name in own.costs["machine"].ravel()}) > 1:
-        notes.append(
-            "Images/s does not compare: the rows were drawn on unlike machines or threads."
-        )
+    notes += _throughput_notes(results)
     fronts = [rows]
     if (protocol or {}).get("reference") == OWN_REFERENCE:
         swept = [row["sampling"] for row in rows if row["method"] == "ar"]
@@ -109,6 +113,18 @@ def summarise(manifest: Manifest, baseline: str | None = None) -> Report:
         "notes": list(dict.fromkeys([*about.get("notes", ()), *notes])),
         "rows": rows,
     }
+
+
+def _throughput_notes(results: Sequence[_Results]) -> list[str]:
+    """A resumed run may have drawn its rows under unlike conditions, which Images/s depends on."""
+    notes = []
+    if len({name for own in results for name in own.costs["machine"].ravel()}) > 1:
+        notes.append(f"{UNLIKE_THROUGHPUT} on unlike machines or threads.")
+    # Of most images: the last few of a resumed row make a smaller batch.
+    sizes = [median_high(own.costs["batch_size"].ravel().tolist()) for own in results]
+    if len(set(sizes)) > 1:
+        notes.append(f"{UNLIKE_THROUGHPUT} at batch sizes {', '.join(map(str, sizes))}.")
+    return notes
 
 
 def _protocol(results: Sequence[_Results]) -> tuple[Record, list[str]]:

@@ -13,6 +13,7 @@ FORMAT_VERSION = 2
 Report = dict[str, Any]
 Row = dict[str, Any]
 NOT_MEASURED, NOT_RECORDED, NONE = "not measured", "not recorded", "–"
+UNLIKE_THROUGHPUT = "Images/s does not compare: the rows were drawn"
 
 LEGEND = (
     "± is one standard error over fresh seeds, and errs on the large side. Changes and speed-ups "
