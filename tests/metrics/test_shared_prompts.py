@@ -16,6 +16,7 @@ from vargen.metrics import (
     kernel_distance,
     open_images,
     precision_recall,
+    shared_prompts_warning,
     write_adm_npz,
 )
 from vargen.metrics.frechet import paired_frechet_distance
@@ -189,3 +190,18 @@ def test_independent_sets_show_no_twins(ours, theirs, width, spread):
     for _ in range(100):
         sets = spread * random.normal(size=(ours, width)), random.normal(size=(theirs, width))
         assert count_twins(*map(Cloud, sets)) == 0
+
+
+def test_few_unrecorded_prompts_show_in_a_kernel_distance_far_below_zero():
+    draw, _ = generator(40, 40, 4, 0.3)
+    sets = [Statistics("", count, draw()[:count]) for count in (24, 40)]
+    assert count_twins(*(one.cloud for one in sets)) == 0
+    assert "far below zero" in shared_prompts_warning(*sets)
+
+
+@pytest.mark.parametrize("counts", [(2, 2), (8, 8), (24, 40), (200, 10), (10, 200)])
+def test_independent_sets_get_no_warning(counts):
+    random = np.random.default_rng(0)
+    for width in (4, 64) * 50:
+        sets = [Statistics("", n, random.normal(size=(n, width))) for n in counts]
+        assert shared_prompts_warning(*sets) is None

@@ -150,6 +150,20 @@ def count_twins(sample: Cloud, reference: Cloud) -> int:
     return twins if bdtrc(twins - 1, len(paired) // 2, chance) < 1e-3 else 0
 
 
+def too_alike(sample: Cloud, reference: Cloud) -> bool:
+    """Whether the kernel distance is further below zero than independent sets can put it.
+
+    That shows a few prompts that both sets repeat, which `count_twins` cannot see.
+    """
+    ours, theirs = len(sample), len(reference)
+    if min(ours, theirs) < 8 or ours + theirs > MAX_TWIN_SEARCH:  # too few give no error to go by
+        return False
+    distance = kernel_distance(sample, reference)
+    # The error holds the reference fixed. Between equal distributions, this adds its share.
+    spread = (distance.error or 0) * np.sqrt((1 + ours / theirs) / 2)
+    return bool(distance.value < -5 * spread)
+
+
 def kernel_distance(
     sample: Cloud, reference: Cloud, *, paired: bool = False, twins: Groups | None = None
 ) -> Estimate:

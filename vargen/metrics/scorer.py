@@ -19,6 +19,7 @@ from vargen.metrics.pairwise import (
     count_twins,
     kernel_distance,
     precision_recall,
+    too_alike,
     twin_groups,
 )
 from vargen.metrics.sources import ImageSet, open_images
@@ -224,14 +225,19 @@ def shared_prompts_warning(sample: Statistics, reference: Statistics) -> str | N
             "kernel distance leaves out those pairs; precision and recall, which they push to 1, "
             "are omitted; and the Fréchet distance is lower than it would be against other prompts."
         )
-    if sample.cloud and reference.cloud and (count := count_twins(sample.cloud, reference.cloud)):
-        return (
-            f"{count:,} images have a near twin in {reference.name}, as if both sets came from the "
-            "same prompts or originals. That makes both distances, precision and recall too good. "
-            "Use a reference of other prompts, or give both sets theirs: pass --prompts, here and "
-            "when saving the reference with --save-stats."
-        )
-    return None
+    if not (sample.cloud and reference.cloud):
+        return None
+    if count := count_twins(sample.cloud, reference.cloud):
+        sign = f"{count:,} images have a near twin in {reference.name}"
+    elif too_alike(sample.cloud, reference.cloud):
+        sign = f"The kernel distance to {reference.name} is far below zero"
+    else:
+        return None
+    return (
+        f"{sign}, as if both sets came from the same prompts or originals. That makes both "
+        "distances, precision and recall too good. Use a reference of other prompts, or give both "
+        "sets theirs: pass --prompts, here and when saving the reference with --save-stats."
+    )
 
 
 def shared_images_warning(sample: Statistics, reference: Statistics) -> str | None:
