@@ -102,6 +102,25 @@ def test_the_digest_follows_a_setting_inside_a_librarys_object(plug_in, holder):
     assert two == again != three
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import dataclasses as d\n@d.dataclass(slots=True)\nclass C:\n    x: int\nc = C({})",
+        "from pydantic import BaseModel\nclass c(BaseModel):\n    x: int = {}",
+        "@torch.jit.script\ndef c(x):\n    return x * {}",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_digest_follows_what_has_no_dict_or_bytecode(plug_in, monkeypatch, code):
+    def digest(n):
+        rule = RULE.replace("import torch", f"import torch\n{code.format(n)}", 1)
+        with monkeypatch.context() as patch:
+            patch.setitem(globals(), "RULE", rule)
+            return plug_in('": 2', '": c')
+
+    assert digest(2) == digest(2) != digest(3)
+
+
 def test_the_digest_follows_a_local_drafter(tmp_path):
     method, found = parse_method(f"exact:draft={tmp_path}"), set()
     frozen_embedding = bytes(2**21)

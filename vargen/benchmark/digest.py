@@ -110,6 +110,8 @@ class _Walk:
                 return [value.__func__]
             case CodeType():
                 return [value.co_code, *value.co_names, *value.co_consts]
+            case torch.jit.ScriptFunction():
+                return [value.code]
             case FunctionType():
                 return self._function(value)
         if not self._is_own(value) and isinstance(value, Namespace | torch.nn.Module):
@@ -120,6 +122,11 @@ class _Walk:
         members = dict(getattr(value, "__dict__", {}))
         if isinstance(value, ModuleType):
             return [members[name] for name in names if name in members]
+        if isinstance(value, type):  # pydantic takes the defaults out of a class
+            members |= {k: x.default for k, x in members.get("__pydantic_fields__", {}).items()}
+        else:
+            slots = inspect.getmembers_static(type(value), inspect.ismemberdescriptor)
+            members |= {name: getattr(value, name, None) for name, _ in slots}
         kept = {k: x for k, x in members.items() if not k.startswith("__") or callable(x)}
         return [kept, *(value.__bases__ if isinstance(value, type) else [type(value)])]
 
