@@ -236,3 +236,32 @@ def test_what_recorded_prompts_overrule_is_said(recorded, table, remark):
 def test_rows_that_are_numbered_out_of_order_are_not_paired_in_order_unsaid(pair, captions):
     with pytest.warns(VargenWarning, match="in another order.*paired in order"):
         pair(" ".join(f"{n}.png" for n in range(11)), captions)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_rows_with_an_image_id_keep_their_files(pair, listed):
+    rows = [{"image_id": 0, "caption": "one"}, {"image_id": 1, "caption": "zero"}]
+    images = [{"id": 0, "filename": "1.png"}, {"id": 1, "filename": "0.png"}]
+    joined = [row | image for row, image in zip(rows, images, strict=True)]
+    document = {"images": images, "annotations": rows} if listed else {"annotations": joined}
+    assert pair("0.png 1.png", document) == {"0.png": "zero", "1.png": "one"}
+
+
+def test_two_numbers_in_a_name_that_both_fit_the_ids_get_a_warning(pair):
+    with pytest.warns(VargenWarning, match="first number"):
+        pair("000_2.png 001_0.png 002_1.png", "id,caption\n0,A\n1,B\n2,C")
+
+
+def test_a_seed_beside_the_id_gets_none(pair):
+    assert pair("0_42.png 1_43.png", "id,caption\n1,B\n0,A") == {"0_42.png": "A", "1_43.png": "B"}
+
+
+@pytest.mark.parametrize("header", ["image,output", "file_name,generated_path"])
+def test_two_columns_of_files_that_disagree_get_a_warning(pair, header):
+    with pytest.warns(VargenWarning, match="would fit too"):
+        pair("0.png 1.png", f"{header},caption\n0.jpg,1.png,A\n1.jpg,0.png,B")
+
+
+def test_an_exact_file_name_has_no_rival(pair):
+    captions = "file_name,negative,caption\n0.png,1.png,A\n1.png,0.png,B"
+    assert pair("0.png 1.png", captions) == {"0.png": "A", "1.png": "B"}

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from vargen.metrics.sources import ImageSet
 from vargen.prompts import Caption
-from vargen.prompts.records import FILE_COLUMNS, ID_COLUMNS, as_path
+from vargen.prompts.records import FILE_COLUMNS, ID_COLUMNS, as_path, file_among
 from vargen.prompts.text import tidy_prompt
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 
@@ -129,13 +129,16 @@ def _best_claims(images: ImageSet, columns: dict[str, list[str]]) -> Claims:
     counts = {c: c not in FILE_COLUMNS and _are_numbers(names) for c, names in columns.items()}
     fits: dict[str, Claims] = {}
     for column in sorted(columns, key=counts.__getitem__):
+        names = columns[column]
+        if fits.keys() & FILE_COLUMNS and not file_among(names[:1]):  # only files rival files
+            continue
         try:
-            if claims := _claims(images, columns[column], column):
+            if claims := _claims(images, names, column):
                 fits[column] = claims
         except VargenError:
             if column in _KNOWN and not fits:
                 raise
-        if fits.keys() & FILE_COLUMNS:
+        if column == "file_name" and column in fits and claims == _match(images, names, _path):
             break
     if not fits:
         return {}
@@ -145,6 +148,13 @@ def _best_claims(images: ImageSet, columns: dict[str, list[str]]) -> Claims:
         _warn(f"{by}, though {some(rivals)} would fit too. Name the right one file_name.")
     elif counts[column] and column not in _KNOWN and any([at] != x for at, x in claims.items()):
         _warn(f"{by}, not in order. If its numbers do not name the images, remove it.")
+    if counts[column] and len(ends := _numbers(images.files)) == 2:
+        first, last = (_match(replace(images, files=end), columns[column], _id) for end in ends)
+        if claims == first != last and len(last) >= len(first):
+            _warn(
+                f"{by} and the first number in each image's name, though the last would fit too, "
+                f"as in {quoted(images.files[-1])}. If that is wrong, add a file_name column."
+            )
     _remark(images, columns[column], claims)
     return claims
 

@@ -6,9 +6,11 @@ import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from vargen.prompts.records import (
+    FILE_COLUMNS,
     Record,
     Wanted,
     file_among,
@@ -44,8 +46,12 @@ def json_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
         return _records(_rows_of(document, wanted, place) or items, wanted)
     listed = document[key]
     rows = [(f"{place}, {key} {n}", item) for n, item in enumerate(listed, start=1)]
-    if all(isinstance(item, dict) and "image_id" in item for item in listed):
-        return _coco(_records(rows, wanted), document.get("images"))
+    if all(isinstance(item, dict) and item.get("image_id") not in (None, "") for item in listed):
+        kept = _coco(_records(rows, wanted), document.get("images"))
+        if key != "annotations" and (lost := len(rows) - len(kept)):
+            message = f"Left out {lost:,} of the {key} in {place}: an image_id keeps its longest."
+            warnings.warn(f"{message} For all, save the bare list.", VargenWarning, stacklevel=2)
+        return iter(kept)
     table = {k: x for k, x in document.items() if type(x) is list and len(x) == len(listed)}
     by_column = len(table) > 1 and has_all(list(table), wanted)
     return _records(_rows_of(table, wanted, place) if by_column else rows, wanted)
@@ -101,7 +107,7 @@ def _values(text: str, name: object) -> Iterator[Item]:
 def _rows_of(document: dict[str, Any], wanted: Wanted, place: str) -> list[Item]:
     """The rows of one object that holds a whole set, by column or by id; else none."""
     values = list(document.values())
-    if has_all(list(document), wanted):
+    if has_all(list(document), wanted) and not _names_entries(document, wanted):
         if not all(isinstance(value, list | dict) for value in values):
             return []
         by_key: dict[object, dict[str, Any]] = {}  # as pandas and `datasets` write a table
@@ -124,23 +130,34 @@ def _rows_of(document: dict[str, Any], wanted: Wanted, place: str) -> list[Item]
     return [(f"{place}, entry {quoted(key)}", row) for key, row in rows]
 
 
+def _names_entries(document: dict[str, Any], wanted: Wanted) -> bool:
+    """Whether a key such as "text" is an entry's name, as each entry has a likelier column."""
+    names = next(iter(wanted.values()))
+    likelier = list(takewhile(lambda name: not matches(list(document), [name]), names))
+    return all(isinstance(row, dict) and matches(list(row), likelier) for row in document.values())
+
+
 def _unwrapped(row: dict[str, Any], wanted: Wanted) -> dict[str, Any]:
     """In {"prompts": [{"prompt": ...}]} the column's cells are the rows."""
     inner = [list(row.values())[at] for at in matches(list(row), _LISTS)]
     return inner[0] if inner and isinstance(inner[0], dict) and len(wanted) == 1 else row
 
 
-def _coco(records: Iterable[Record], images: object) -> Iterator[Record]:
+def _coco(records: Iterable[Record], images: object) -> list[Record]:
     """Each image's longest caption, by image id."""
     listed = [one for one in images if isinstance(one, dict)] if isinstance(images, list) else []
-    files = {str(one.get("id")): str(one.get("file_name", "")) for one in listed}
+    files = {
+        str(one.get("id")): str(one.get("file_name") or file_among(one.values()).get("file", ""))
+        for one in listed
+    }
     best: dict[str, Record] = {}
     for place, cells, names in records:
         image = names.get("image_id", "")
-        record = Record(place, cells, {"file_name": files.get(image, ""), "image_id": image})
+        file = files.get(image) or next(filter(None, map(names.get, FILE_COLUMNS)), "")
+        record = Record(place, cells, {"file_name": file, "image_id": image})
         rivals = best.get(image, record), record
         best[image] = max(rivals, key=lambda one: sum(map(len, one.cells.values())))
-    return (best[image] for image in sorted(best, key=lambda image: image.rjust(20, "0")))
+    return [best[image] for image in sorted(best, key=lambda image: image.rjust(20, "0"))]
 
 
 def _records(items: Iterable[Item], wanted: Wanted) -> Iterator[Record]:

@@ -6,7 +6,7 @@ import csv
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from vargen.prompts.records import (
@@ -24,6 +24,7 @@ from vargen.utils.errors import VargenError, VargenWarning, quoted, warn_sparing
 DELIMITERS = "\t,;|"
 MAX_TITLE_ROWS = 30
 _NUMBER = re.compile(r"\s*-?[\d.,]+\s*")
+_NAMING_COLUMN = re.compile(r"(\w+_)?(id|idx|index)|file_?name|\w+_path", re.IGNORECASE)
 _MARKDOWN_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
 
 
@@ -99,6 +100,25 @@ def _is_sequel(header: Sequence[str], cells: Sequence[str]) -> bool:
     )
 
 
+def _is_heading(above: Sequence[str], cells: Sequence[str], wanted: Wanted) -> bool:
+    """Whether cells are all names: one that of an id, or one "prompt" and one below a number."""
+    pairs = [(x, cell.strip()) for x, cell in zip_longest(above, cells, fillvalue="")]
+    names = [(x, cell) for x, cell in pairs if cell]
+    if len(names) < 2 or not all(cell.isidentifier() for _, cell in names):
+        return False
+    plain = all(matches(cells, accepted[:1]) for accepted in wanted.values())
+    return any(_NAMING_COLUMN.fullmatch(c) or (plain and _NUMBER.fullmatch(x)) for x, c in names)
+
+
+def _is_prompts_row(lines: Sequence[str], header: Row, column: int) -> bool:
+    """Whether the "header" and the next rows have phrases in another column, and labels in this."""
+    top = [header, *islice(rows(lines, header.end, header.delimiter), 5)]
+    words = list(zip(*([len(cell.split()) for cell in row.cells] for row in top), strict=False))
+    if len(words) <= column or max(words[column]) > 2:
+        return False
+    return any(first > 2 and sum(rest) > sum(words[column][1:]) for first, *rest in words)
+
+
 def _could_head(lines: Sequence[str], row: Row) -> bool:
     """Below other rows, "a sign, text, neon" and "2,a sign,text" are not headers."""
     below = widths_below(lines, row)
@@ -157,9 +177,16 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     header, columns = top.cells, locate(top.cells, wanted, name)
     naming = locate_names(tuple(header), tuple(columns.values()))
     delimiter = top.delimiter if len(header) > 1 else "\0"  # typed lists leave commas unquoted
+    if not _is_plain(top, wanted) and _is_prompts_row(lines, top, min(columns.values())):
+        message = f"Took {quoted(lines[top.start])} in {name} for the header"
+        fix = "If so, add a header above it."
+        warnings.warn(f"{message}, though it looks like a row. {fix}", VargenWarning, stacklevel=2)
+    above = header
     for start, end, _, cells, valid in rows(lines, top.end, delimiter):
         place = f"{name}, line {start + 1}"
-        if _is_sequel(header, cells) and has_all(cells, wanted):
+        heads = _is_sequel(header, cells) or _is_heading(above, cells, wanted)
+        above = cells
+        if heads and has_all(cells, wanted):
             header, columns = cells, locate(cells, wanted, place)
             naming = locate_names(tuple(header), tuple(columns.values()))
             continue

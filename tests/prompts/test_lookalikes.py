@@ -1,0 +1,79 @@
+"""Files that resemble another layout than their own."""
+
+import json
+
+import pytest
+
+from vargen.prompts import read_prompts
+from vargen.utils.errors import VargenWarning
+
+pytestmark = pytest.mark.filterwarnings("error::vargen.utils.errors.VargenWarning")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, name="p.csv"):
+        path = tmp_path / (name if isinstance(content, str) else "p.json")
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return read_prompts(path)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"colour": {"prompt": "cat", "seed": 1}, "text": {"prompt": "sign", "seed": 2}},
+        {"Colour": {"caption": "cat"}, "Text": {"caption": "sign"}},
+        {"prompt": {"colour": "cat", "text": "sign"}, "seed": {"colour": 1, "text": 2}},
+    ],
+)
+def test_an_entry_called_text_is_no_column(read, document):
+    assert read(document) == ["cat", "sign"]
+
+
+def test_rows_without_an_image_id_are_not_merged(read):
+    rows = [{"image_id": None, "prompt": "cat"}, {"image_id": None, "prompt": "a dog"}]
+    assert read({"prompts": rows}) == ["cat", "a dog"]
+
+
+def test_only_cocos_annotations_lose_rows_unsaid(read):
+    rows = [{"image_id": 3, "prompt": "cat"}, {"image_id": 3, "prompt": "a dog"}]
+    assert read({"annotations": rows}) == ["a dog"]
+    with pytest.warns(VargenWarning, match="Left out 1 of"):
+        assert read({"prompts": rows}) == ["a dog"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,prompt\n1,cat\nprompt,category\ndog,animals\n",
+        "prompt,category\ncat,animals\nid,prompt\n2,dog\n",
+        "file_name,text\na.png,cat\nfile_name,caption\nb.png,dog\n",
+        "id,prompt\n1,cat\nimage_id,caption\n2,dog\n",
+        "type,text\nprompt,cat\ncaption,dog\n",
+        "prompt,input,output\ncat,text,image\ndog,text,image\n",
+    ],
+)
+def test_joined_tables_need_not_share_two_columns(read, text):
+    assert read(text) == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.tsv", "A sign that says hi.\tText\nA shop called Joe's.\tText\n"),  # from grep
+        ("p.txt", "A sign that says hi.\tText\nTwo cats.\tCounting\n"),
+        ("p.csv", "text,a sign saying hi\ncolour,a red apple\n"),
+    ],
+)
+def test_a_first_row_of_the_category_text_is_no_header_unsaid(read, name, text):
+    with pytest.warns(VargenWarning, match="looks like a row"):
+        read(text, name)
+
+
+@pytest.mark.parametrize(
+    "text", ["Name of the file,text\na.png,a cat\n", "text,note\na cat,one of the best\n"]
+)
+def test_a_header_may_be_wordy_and_its_prompts_short(read, text):
+    assert read(text) == ["a cat"]
