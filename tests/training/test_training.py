@@ -105,7 +105,7 @@ def test_captions_come_from_tables_notes_names_and_folders(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "Upgrade vargen"),
+        ({"format_version": 4}, "Upgrade vargen"),
         ({"grid": "16"}, "wrong entry"),
         ({"core": {}}, "wrong entry"),
         ({"defaults": {"guidance_scale": None}}, r"config\.json.*guidance_scale"),

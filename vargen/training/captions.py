@@ -83,10 +83,10 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
     return [(path, " ".join(caption.split())) for path, caption in pairs]
 
 
-def list_terms(folder: Path, captions: list[str]) -> Terms:
+def list_terms(folder: Path, captions: list[str], whole_words: bool = True) -> Terms:
     """The groups in the folder's `terms.json`, if it has one, and the commonest other words."""
     path = folder / TERMS_FILE
-    terms = read_terms(path) if path.exists() else Terms()
+    terms = replace(read_terms(path) if path.exists() else Terms(), whole_words=whole_words)
     room = MAX_TERMS - len(terms.names)
     if room < 0:
         raise VargenError(f"{path} has more than {MAX_TERMS} terms, the limit. Remove some.")

@@ -71,12 +71,15 @@ class TrainingRun:
         check_memory(recipe, device)
         check_writable(output)
         pixels, self.captions = _load_pictures(data, recipe)
-        self.terms = list_terms(data, self.captions) if parent is None else parent.config.terms
+        whole = not saved or "whole_words" in saved["settings"]  # a run goes on as it began
+        self.terms = parent.config.terms if parent else list_terms(data, self.captions, whole)
         self.prompts = known_captions(self.captions, self.terms, parent.name if parent else None)
         texts = json.dumps([self.captions, self.terms.names])
         digest = hashlib.sha256(pixels.numpy().data)
         digest.update(texts.encode())
         self.settings = dataclasses.asdict(recipe) | {"data": digest.hexdigest()[:16]}
+        if parent is None and self.terms.whole_words:
+            self.settings["whole_words"] = True
         codebook = torch.zeros(recipe.codes, 3 * PATCH**2)
         self.corpus = Corpus(pixels, self.captions, self.terms, codebook, recipe)
         self.settings["terms"] = _digest(self.corpus.words, self.corpus.dropout)

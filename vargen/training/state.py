@@ -71,7 +71,7 @@ def check_same_run(folder: Path, saved: dict[str, Any], settings: dict[str, Any]
     changes = [
         names.get(key, f"{key}={saved.get(key)}")
         for key in settings | saved
-        if key not in (*EXTENSIBLE, "terms") and saved.get(key) != settings.get(key)
+        if key not in (*EXTENSIBLE, "terms", "whole_words") and saved.get(key) != settings.get(key)
     ]
     # How the captions are read follows from most of the rest. Earlier releases did not record it.
     if not changes and saved.get("terms") not in (None, settings["terms"]):

@@ -6,12 +6,14 @@ backgrounds, from each of which a picture has one.
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+
+import regex
 
 from vargen.utils.errors import UnknownPrompt, nearest, quoted, warn_sparingly
 
@@ -24,9 +26,13 @@ MIN_LIKENESS = 0.1  # a word that shares no letter with any term has no nearest 
 Phrase = tuple[str, ...]
 
 
-def split_words(text: str) -> list[str]:
-    """A text's words, lower-cased, in order, without articles."""
-    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold())
+def split_words(text: str, whole: bool = True) -> list[str]:
+    """A text's words, lower-cased, in order, without articles.
+
+    Unless `whole`, a combining mark (a vowel of Hindi or Tamil, say) is dropped and ends a word.
+    """
+    pattern = r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*" if whole else r"[\p{L}\p{N}]+"
+    words = regex.findall(pattern, unicodedata.normalize("NFKC", text).casefold())
     return [word for word in words if word not in ARTICLES] or words
 
 
@@ -48,11 +54,15 @@ class Group:
 
 @dataclass(frozen=True)
 class Terms:
-    """The groups by name, the words outside any group, and the words that mean nothing."""
+    """The groups by name, the words outside any group, and the words that mean nothing.
+
+    A model without `whole_words` learnt words cut at their combining marks, and must read them so.
+    """
 
     groups: dict[str, Group] = field(default_factory=dict)
     words: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
+    whole_words: bool = True
 
     @staticmethod
     def parse(record: dict[str, Any]) -> Terms:
@@ -72,6 +82,7 @@ class Terms:
             {name: Group(**group) for name, group in groups.items()},
             record.get("words", []),
             record.get("ignored", []),
+            record.get("whole_words") is not False,
         )
         lists = [terms.words, terms.ignored]
         for name, group in terms.groups.items():
@@ -105,7 +116,7 @@ class Terms:
             for name, group in self.groups.items()
         ]
         groups.sort(key=lambda pair: min(map(place.__getitem__, pair[1].terms), default=len(place)))
-        terms = Terms(dict(groups), sorted(self.words, key=place.__getitem__), self.ignored)
+        terms = replace(self, groups=dict(groups), words=sorted(self.words, key=place.__getitem__))
         if terms.names != list(names):
             raise TypeError("term_order must list each term once, group by group, the words last")
         return terms
@@ -125,17 +136,18 @@ class Vocabulary:
 
     def __init__(self, model_name: str, terms: Terms, examples: Sequence[str] = ()) -> None:
         self.model_name, self.terms = model_name, terms
+        self._split = partial(split_words, whole=terms.whole_words)
         self.examples = examples[:: max(1, len(examples) // EXAMPLES_NAMED)][:EXAMPLES_NAMED]
         self.ids = {term: index for index, term in enumerate(terms.names)}
-        self.named = {tuple(split_words(term)): term for term in terms.names}
+        self.named = {tuple(self._split(term)): term for term in terms.names}
         self.hinted: dict[Phrase, list[str]] = {}
         for group in terms.groups.values():
             for term, names in group.terms.items():
                 for synonym in names.get("synonyms", ()):
-                    self.named.setdefault(tuple(split_words(synonym)), term)
+                    self.named.setdefault(tuple(self._split(synonym)), term)
                 for hint in names.get("hints", ()):
-                    self.hinted.setdefault(tuple(split_words(hint)), []).append(term)
-        self.ignored = {word for text in terms.ignored for word in split_words(text)}
+                    self.hinted.setdefault(tuple(self._split(hint)), []).append(term)
+        self.ignored = {word for text in terms.ignored for word in self._split(text)}
         self.phrases = {*self.named, *self.hinted}
         self.known = {word for phrase in self.phrases for word in phrase} | self.ignored
         self.longest = max(map(len, self.phrases), default=1)
@@ -200,6 +212,14 @@ class Vocabulary:
             message = f"{start} that it cannot combine with {', '.join(reading.terms)!r}: {unused}."
             kind = f"prompts with words that {self.model_name} cannot combine"
             warn_sparingly(kind, prompt, message)
+        if not self.terms.whole_words and self.known & {*self._split(prompt)} - {
+            *split_words(prompt)
+        }:
+            message = (
+                f"{self.model_name} learnt words without their combining marks, so it may take "
+                f"{quoted(prompt)} for other words. Train it anew, in another --output."
+            )
+            warn_sparingly(f"prompts with marks that {self.model_name} drops", prompt, message)
         if negative:
             return sorted(self.ids[term] for term in reading.terms)
         return self.complete(reading.terms)
@@ -209,7 +229,7 @@ class Vocabulary:
 
     def _phrases(self, text: str) -> Iterator[Phrase]:
         """Cut a text into the longest known phrases, whose last word may be singular or plural."""
-        words, start = split_words(text), 0
+        words, start = self._split(text), 0
         while start < len(words):
             candidates = (
                 (*words[start : end - 1], words[end - 1].removesuffix(old) + new)

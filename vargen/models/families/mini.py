@@ -34,7 +34,7 @@ from vargen.utils.files import check_version, read_json, write_bytes, write_json
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
 
-FORMAT_VERSION = 2  # version 1 has no term_order
+FORMAT_VERSION = 3  # version 1 has no term_order, and version 2 no whole_words
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 WORDS_FILE = "words.safetensors"
@@ -104,7 +104,7 @@ def _stored_defaults(record: dict[str, Any], path: Path) -> Sampling:
 
 def _stored_terms(record: dict[str, Any], path: Path) -> Terms:
     """The terms in the order of their embeddings, whatever a JSON tool did to the keys."""
-    terms = Terms.parse(record["terms"])
+    terms = Terms.parse({"whole_words": record["format_version"] > 2} | record["terms"])
     if "term_order" in record or record["format_version"] > 1:
         return terms.ordered(record["term_order"])
     # In version 1 the keys' own order is the only record. Two things show that it was lost: a
