@@ -77,3 +77,28 @@ def test_a_first_row_of_the_category_text_is_no_header_unsaid(read, name, text):
 )
 def test_a_header_may_be_wordy_and_its_prompts_short(read, text):
     assert read(text) == ["a cat"]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"text": ["a sign"], "data": ["a red cube"]},
+        {"caption": "a sign", "data": [{"prompt": "cat"}, {"prompt": "dog"}]},
+        {"prompt": "a sign", "data": ["a red cube", "a blue ball"]},
+    ],
+)
+def test_lists_of_prompts_beside_the_key_that_is_read_are_named(read, document):
+    with pytest.warns(VargenWarning, match="and not 'data'"):
+        assert read(document) == ["a sign"]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"prompt": ["a sign"], "negative": ["blurry and too dark"]},
+        {"text": ["a sign"], "label": ["street furniture"], "seed": [1]},
+        {"prompt": "a sign", "include": [{"class": "sign", "count": 1}]},
+    ],
+)
+def test_other_columns_are_no_rival_lists(read, document):
+    assert read(document) == ["a sign"]

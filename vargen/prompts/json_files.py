@@ -43,6 +43,7 @@ def json_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
         return _records(items, wanted)
     place, document = str(name), items[0][1]
     if (key := _list_key(document, wanted, place)) is None:
+        _mention_rival_lists(document, wanted, place)
         return _records(_rows_of(document, wanted, place) or items, wanted)
     listed = document[key]
     rows = [(f"{place}, {key} {n}", item) for n, item in enumerate(listed, start=1)]
@@ -71,6 +72,29 @@ def _list_key(document: dict[str, Any], wanted: Wanted, place: str) -> str | Non
         message = f"Read {quoted(key)} in {place}, and not {some(others)}."
         warnings.warn(f"{message} To choose, pass --column NAME.", VargenWarning, stacklevel=2)
     return key
+
+
+def _mention_rival_lists(document: dict[str, Any], wanted: Wanted, place: str) -> None:
+    """A key such as "text" or "caption" may be one category of several, or the title of a set."""
+    names = next(iter(wanted.values()))
+    if len(wanted) != 1 or len(names) == 1 or not (at := matches(list(document), names)):
+        return
+    key, own = list(document.items())[at[0]]
+    sure = bool(matches([key], names[:1]))
+
+    def is_rival(cells: object) -> bool:
+        if not isinstance(cells, list) or cells is own:
+            return False
+        if sure and isinstance(own, list) and len(own) == len(cells):  # a column beside it
+            return False
+        rows = (cell for cell in cells if isinstance(cell, dict))
+        phrases = sum(isinstance(cell, str) and len(cell.split()) > 2 for cell in cells)
+        return 2 * phrases > len(cells) or any(has_all(list(row), wanted) for row in rows)
+
+    if rivals := [name for name, cells in document.items() if is_rival(cells)]:
+        message = f"Read {quoted(key)} in {place}, and not {some(rivals)}."
+        fix = "If those hold prompts, save them all as one bare list."
+        warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=2)
 
 
 def _values(text: str, name: object) -> Iterator[Item]:
