@@ -108,6 +108,8 @@ def test_the_digest_follows_a_setting_inside_a_librarys_object(plug_in, holder):
         "import dataclasses as d\n@d.dataclass(slots=True)\nclass C:\n    x: int\nc = C({})",
         "from pydantic import BaseModel\nclass c(BaseModel):\n    x: int = {}",
         "@torch.jit.script\ndef c(x):\n    return x * {}",
+        "def c():\n    pass\nc.x = {}",
+        "import functools as f\n@f.singledispatch\ndef c(x): ...\nc.register(int, lambda x: {})",
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

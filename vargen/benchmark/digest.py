@@ -132,11 +132,12 @@ class _Walk:
 
     def _function(self, function: FunctionType) -> list[Any]:
         if "__wrapped__" in vars(function) and not self._is_own_code(function):
-            return [vars(function)["__wrapped__"]]
+            return [vars(function)["__wrapped__"], *vars(function).get("registry", {}).values()]
         if not self._is_own(function):
             return []
         self.found = True
         found: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__]
+        found += [value for name, value in vars(function).items() if not name.startswith("_")]
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # not assigned yet
                 found.append(cell.cell_contents)
