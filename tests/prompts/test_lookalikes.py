@@ -102,3 +102,66 @@ def test_lists_of_prompts_beside_the_key_that_is_read_are_named(read, document):
 )
 def test_other_columns_are_no_rival_lists(read, document):
     assert read(document) == ["a sign"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"prompt"\n"1","a fox"\n"2","a cat"\n',  # R's write.table(sep=",")
+        '"prompt"\n"fox";"a fox"\n"cat";"a cat"\n',
+        'prompt\n0,"a fox, running"\n1,2 cats\n',  # pandas' to_csv(index_label=False)
+        "prompt\n7\ta fox\n3\ta cat\n",
+        "caption\nfox.png,a fox\ncat.png,a cat\n",
+    ],
+)
+def test_row_names_under_a_header_of_one_column_are_mentioned(read, text):
+    with pytest.warns(VargenWarning, match="names one column"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps('[{"id":1,"prompt":"a fox"},{"id":2,"prompt":"a cat"}]'),  # of df.to_json()
+        json.dumps('{"Caption":{"0":"a fox","1":"a cat"}}'),
+        "\n".join(json.dumps(json.dumps({"text": text})) for text in ("a fox", "a cat")),
+        json.dumps([json.dumps({"prompt": "a fox"}, indent=2)]),  # of Spark's toJSON()
+    ],
+)
+def test_json_that_was_encoded_twice_is_mentioned(read, text):
+    with pytest.warns(VargenWarning, match="encoded twice"):
+        read(text, "p.json")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "['a fox',\n 'a cat']\n",  # pprint, and a notebook's output
+        "prompts = [\n    'a fox',\n    'a cat'\n]\n",
+        "prompts = ['a fox', 'a cat']\n",
+        "'a fox',\n'a cat',\n",
+        "('a fox',)\n('a cat',)\n",  # a database's rows
+        "prompt\nb'a fox'\nb'a cat'\n",  # h5py's and TensorFlow's strings
+    ],
+)
+def test_pythons_values_are_mentioned_however_they_are_laid_out(read, text):
+    with pytest.warns(VargenWarning, match="as it stands"):
+        read(text, "p.txt")
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ["1,000 cranes", "10,000 stars"],
+        ["1, 2, 3 on a wall", "7; a poster"],
+        ['"STOP", a sign', '"GO", a sign'],
+        ["'STOP' beside 'GO'", "E = [mc2]", "[cat|dog]"],
+    ],
+)
+def test_prompts_may_start_like_a_row_name_or_a_value(read, prompts):
+    assert read("\n".join(["prompt", *prompts])) == prompts
+
+
+def test_a_structured_prompt_is_no_row(read):
+    prompt = json.dumps({"scene": "a shop", "sign": {"text": "OPEN"}})
+    assert read([prompt]) == read([{"prompt": prompt}]) == [prompt]

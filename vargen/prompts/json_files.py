@@ -20,7 +20,7 @@ from vargen.prompts.records import (
     matches,
     with_file,
 )
-from vargen.utils.errors import VargenError, VargenWarning, quoted, some
+from vargen.utils.errors import VargenError, VargenWarning, quoted, some, warn_sparingly
 
 Item = tuple[str, Any]  # a value, after its place in the file
 
@@ -197,9 +197,25 @@ def _records(items: Iterable[Item], wanted: Wanted) -> Iterator[Record]:
             names |= dict(_nested(value))
         elif len(wanted) == 1:
             picked = dict.fromkeys(wanted, value)
+            if _is_encoded_row(value, wanted):
+                message = f"{place} is taken for one prompt, though it looks encoded twice"
+                fix = "If so, write that text without json.dump."
+                warn_sparingly("rows encoded twice", place, f"{message}: {quoted(value)}. {fix}")
         else:
             raise VargenError(f"{place} should be a JSON object, not {quoted(value)}.")
         yield Record(place, {key: _text(cell, place) for key, cell in picked.items()}, names)
+
+
+def _is_encoded_row(value: object, wanted: Wanted) -> bool:
+    """Whether a string is itself JSON with the wanted keys. Other JSON may be a prompt."""
+    if not (isinstance(value, str) and is_json(value, "")):
+        return False
+    try:
+        inner = json.loads(value)
+    except (ValueError, RecursionError):  # such as all of JSON Lines
+        return value.count("}\n{") > 0
+    row = inner[0] if isinstance(inner, list) else inner
+    return isinstance(row, dict) and has_all(list(row), wanted)
 
 
 def _nested(row: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:

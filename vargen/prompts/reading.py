@@ -19,9 +19,10 @@ from vargen.utils.files import find_files, natural_order, user_path
 PROMPT_COLUMNS = ("prompt", "caption", "text", "prompts", "captions")
 _LEADING_FILE = re.compile(r"\s*(?:\S+\.(?:png|jpe?g|webp)\b|\d+[,|;]\D)", re.IGNORECASE)
 _MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".py", ".xml", ".html", ".rtf")
-# The start of another format's file, or a list or dict as Python prints it.
+# The start of another format's file, or a dict, list, tuple or bytes as Python prints it.
 _MARKUP = re.compile(
-    r"""\{\\rtf|<(?i:!doctype|html|\?xml)|version https://git-lfs|\[['"].*['"]\]$|\{'\w+': """
+    r"""\{\\rtf|<(?i:!doctype|html|\?xml)|version https://git-lfs|\{'\w+': """
+    r"""|(?:\w+ *= *)?\[(?:['"].*['"][],])?$|'.*',$|\(['"].*['"],\)$|b'.*'$"""
     # Markdown's headings, lists and rules, comments, and the row names that R writes.
     r"""|#+ |(?:1[.)]|[-*•]) |[|:+ ]*[-=]{3}[-=|:+ ]*$|"1"\s"|\|.*\|$"""
 )

@@ -25,6 +25,7 @@ DELIMITERS = "\t,;|"
 MAX_TITLE_ROWS = 30
 _NUMBER = re.compile(r"\s*-?[\d.,]+\s*")
 _NAMING_COLUMN = re.compile(r"(\w+_)?(id|idx|index)|file_?name|\w+_path", re.IGNORECASE)
+_ROW_NAME = re.compile(r'(?:\d+|\S+\.(?i:png|jpe?g|webp))[,;|\t](?! |\d{3}\b).|"[^"]*"[,;|]"')
 _MARKDOWN_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
 
 
@@ -181,6 +182,11 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
         message = f"Took {quoted(lines[top.start])} in {name} for the header"
         fix = "If so, add a header above it."
         warnings.warn(f"{message}, though it looks like a row. {fix}", VargenWarning, stacklevel=2)
+    below = [line for line in lines[top.end : top.end + 20] if line.strip()]
+    if len(header) == 1 and below and all(map(_ROW_NAME.match, below)):  # as R and pandas can write
+        message = f"The header of {name} names one column, so all of {quoted(below[0])} is read."
+        fix = "If the rows start with a name or number, add its column to the header."
+        warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=2)
     above = header
     for start, end, _, cells, valid in rows(lines, top.end, delimiter):
         place = f"{name}, line {start + 1}"
