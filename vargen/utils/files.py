@@ -16,6 +16,8 @@ from vargen.utils.errors import VargenError
 
 MAX_NAME_BYTES = 80
 LOCK_NAME = ".vargen.lock"
+# macOS's metadata, Synology's thumbnails, and the recycle bins of Synology, QNAP and Windows.
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "#recycle", "@Recycle", "$RECYCLE.BIN"}
 
 
 def cache_folder() -> Path:
@@ -32,7 +34,7 @@ def user_path(path: str | Path) -> Path:
 
 def is_hidden(relative: PurePath) -> bool:
     """Whether a path inside a folder or archive is one that file managers do not show."""
-    return any(part.startswith(".") or part == "__MACOSX" for part in relative.parts)
+    return any(part.startswith(".") or part in _SYSTEM_FOLDERS for part in relative.parts)
 
 
 def find_files(folder: Path) -> list[Path]:
