@@ -301,3 +301,10 @@ def test_lightnings_ema_of_compiled_blocks_is_taken_whole(opened):
     content["model_ema.outputinnerweight"] = content.pop("model_ema.outputweight")
     with pytest.raises(VargenError, match=r"fit none.*outputinnerweight"):
         opened({"state_dict": content}, ema=True)
+
+
+@pytest.mark.parametrize("key", ["best_model", "swa_model", "state_dict"])
+def test_a_second_generator_beside_the_usual_key_is_mentioned(opened, key):
+    with pytest.warns(VargenWarning, match=f"in model is used, and not the one in {key}"):
+        same(opened({"model": PLAIN, key: EMA}), PLAIN)
+    same(opened({"model": PLAIN, key: dict(PLAIN)}), PLAIN)  # one network under two keys

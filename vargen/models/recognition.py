@@ -152,8 +152,13 @@ def unpack(
     )
     _mention_outside([key for key in rest if not key.startswith(place.prefix)], place, file)
     generator = rest.under(place.prefix)
-    usual = family.prefers_ema
-    if trained := unaveraged_place(file, place):
+    usual, trained = family.prefers_ema, unaveraged_place(file, place)
+    for other in (one for one in places if not one.averaged and one not in (place, trained)):
+        if other.read(file).weights != place.read(file).weights:
+            message = f"Of {file.source}, the generator in {place} is used, and not the one in"
+            fix = "To use that, save it in a file of its own."
+            warnings.warn(f"{message} {other}. {fix}", VargenWarning, stacklevel=3)
+    if trained:
         usual = True
         if ema is False:
             own = generator.shapes
