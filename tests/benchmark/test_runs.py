@@ -408,3 +408,16 @@ def test_rows_drawn_at_unlike_batch_sizes_are_said_not_to_compare(tmp_path, caps
     assert not any("Images/s" in text for text in said(1, "exact"))
     for text in said(4, "exact", "zipar"):
         assert "Images/s does not compare: the rows were drawn at batch sizes 1, 1, 4." in text
+
+
+@pytest.mark.filterwarnings("error:.*leaves the exports")
+@pytest.mark.parametrize("change", [{"num_images": 3}, {"repeats": 2}])
+def test_exports_that_an_extended_run_outgrows_are_mentioned(tmp_path, mini, change):
+    (file := tmp_path / "p.jsonl").write_text('{"tag": "one", "prompt": "fox"}')
+    plain = replace(TINY, prompts=["fox"], prompt_file=file)
+    exporting = replace(plain, export_npz=True, export=["geneval"])
+    run_benchmark(mini, exporting, root := tmp_path / "run")
+    run_benchmark(mini, plain, root)
+    with pytest.warns(VargenWarning, match="leaves the exports in npz and geneval"):
+        run_benchmark(mini, replace(plain, **change), root)
+    run_benchmark(mini, replace(exporting, num_images=4, repeats=2), root)

@@ -148,6 +148,15 @@ class Manifest:
                 message = f"{self.root} does not record whether it was timed with {switch}."
                 warnings.warn(f"{message} If it was not, add --fresh.", VargenWarning, 2)
 
+    def mention_outgrown(self, renewed: Sequence[str]) -> None:
+        """Warn of exports that will lack the images which this run adds."""
+        left = [x for x in ("npz", *EXPORTS) if x not in renewed and not is_unused(self.root / x)]
+        held = Manifest.read(self.root) if left else self
+        if held.settings["num_images"] < self.settings["num_images"] or held.repeats < self.repeats:
+            flags = " ".join("--export-npz" if x == "npz" else f"--export {x}" for x in left)
+            message = f"Adding images leaves the exports in {' and '.join(left)} incomplete."
+            warnings.warn(f"{message} To renew them, add {flags}.", VargenWarning, 2)
+
     def remove(self, names: Sequence[str]) -> None:
         """Delete those stores and their exports. Records go first: they mark images as done."""
         for name in names:

@@ -107,6 +107,8 @@ class _Run:
             self.evaluator = Evaluator(self.plan, self.generation.pipe.device, self.progress)
         if len(self.own_references) > 1:
             warnings.warn(UNLIKE_REFERENCES_NOTE, VargenWarning, stacklevel=2)
+        if not self.plan.fresh:
+            self.manifest.mention_outgrown([*self.plan.export, *["npz"] * self.plan.export_npz])
         if stale:
             writer.remove_reports(self.manifest.root)
             self.manifest.remove(stale)
