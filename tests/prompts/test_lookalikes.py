@@ -165,3 +165,25 @@ def test_prompts_may_start_like_a_row_name_or_a_value(read, prompts):
 def test_a_structured_prompt_is_no_row(read):
     prompt = json.dumps({"scene": "a shop", "sign": {"text": "OPEN"}})
     assert read([prompt]) == read([{"prompt": prompt}]) == [prompt]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *(("p.csv", f"id,prompt\n1,fox\n2,{x}") for x in ("NA", "nan", "#NAME?", "\\N", "Total")),
+        ("p.tsv", 'id\tprompt\n1\ta sign saying \\"hi\\"'),
+        ("p.tsv", "id\tprompt\n1\ta fox\\nin snow"),
+        ("p.csv", "prompt|note\na fox \\| snow"),
+        ("p.txt", '"","x"\n"1","a fox"\n"2","an owl"'),
+        ("p.txt", "   prompt\n0   a fox\n1  an owl"),
+        ("p.txt", "a fox\u2028an owl"),
+    ],
+)
+def test_what_an_export_left_in_a_prompt_is_shown(read, name, text):
+    with pytest.warns(VargenWarning, match="for one prompt, as it stands"):
+        read(text, name)
+
+
+def test_prompts_that_only_start_like_such_marks_are_quiet(read):
+    prompts = ["NASA rocket", "Total eclipse", "nan bread", "fox \\(animal\\)", "0 degrees"]
+    assert read("\n".join(prompts), "p.txt") == prompts
