@@ -174,6 +174,22 @@ def test_other_prompts_or_a_single_one_need_no_correction(tmp_path, ours, theirs
     assert "precision" in scores
 
 
+@pytest.mark.parametrize("saved", [False, True])
+def test_the_same_seeds_of_a_single_prompt_are_twins(tmp_path, capsys, monkeypatch, saved):
+    monkeypatch.setattr(choice, "load_extractor", lambda *_: thumbnail_extractor())
+    ours, theirs = drawn(tmp_path / "a", "abcdefgh", 0), drawn(tmp_path / "b", "hgfedcba", 1)
+    for path in tmp_path.glob("[ab]/*.png"):
+        image, info = Image.open(path).copy(), PngImagePlugin.PngInfo()
+        seed = ord(json.loads(image.info["vargen"])["prompt"]) - ord("a")
+        info.add_text("vargen", json.dumps({"prompt": "fox", "seed": seed}))
+        image.save(path, pnginfo=info)
+    if saved:
+        run(capsys, "score", theirs, "--save-stats", theirs := tmp_path / "b.npz")
+    _, out, err = run(capsys, "score", ours, "--reference", theirs, "--json")
+    assert json.loads(out)["kid"] == pytest.approx(0, abs=0.001)
+    assert "precision" in json.loads(out) and "same prompt and seeds" in err
+
+
 def test_twins_that_no_file_records_are_seen(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(choice, "load_extractor", lambda *_: thumbnail_extractor())
     ours = drawn(tmp_path / "ours", "abcdefghijklmnop", 0, recorded=False)

@@ -83,12 +83,12 @@ def pack_prompts(prompts: Sequence[str | None]) -> np.ndarray | None:
     return np.array(json.dumps(list(prompts)).encode()) if any(prompts) else None
 
 
-def read_prompts(path: Path) -> list[str | None]:
-    """Each image's prompt, if the file records them."""
-    if PROMPTS_KEY not in array_headers(path):
+def read_prompts(path: Path, key: str = PROMPTS_KEY) -> list[str | None]:
+    """Each image's prompt, or other text under `key`, if the file records them."""
+    if key not in array_headers(path):
         return []
     with reading(path):
-        return list(json.loads(read_array(path, PROMPTS_KEY).item()))
+        return list(json.loads(read_array(path, key).item()))
 
 
 def array_headers(path: Path) -> dict[str, Header]:

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from vargen.metrics.cache import FeatureCache
-from vargen.metrics.records import RunCheck, recorded_prompt
+from vargen.metrics.records import RunCheck, recorded_prompt, recorded_seed
 from vargen.metrics.sources import ImageSet, Loader
 from vargen.utils.errors import VargenError
 
@@ -70,8 +70,9 @@ def extract(
     crop: int | None = None,
     progress: Progress = no_progress,
     prompts: list[str | None] | None = None,
+    seeds: list[str | None] | None = None,
 ) -> np.ndarray:
-    """The pictures' features, float32 [images, features]. `prompts` gains what each records."""
+    """The pictures' features, float32 [images, features]. The lists gain what each records."""
     cache = FeatureCache(extractor.weights, re.sub(r"[^\w-]", "_", extractor.name)[:60])
     features = np.empty((images.count, extractor.width), np.float32)
     done, runs = 0, RunCheck(images.name)
@@ -85,6 +86,8 @@ def extract(
             features[done : done + len(batch)] = [known[key] for key, _ in batch]
             if prompts is not None:
                 prompts += (recorded_prompt(image) for _, image in batch)
+            if seeds is not None:
+                seeds += (recorded_seed(image) for _, image in batch)
             for _, image in batch:
                 runs.add(image)
             done += len(batch)

@@ -30,6 +30,12 @@ def recorded_prompt(image: Image.Image) -> str | None:
     return None if prompt is None else str(prompt)
 
 
+def recorded_seed(image: Image.Image) -> str | None:
+    """The seed that vargen wrote into an image's file, as text."""
+    seed = _record(image).get("seed")
+    return None if seed is None else str(seed)
+
+
 class RunCheck:
     """`vargen generate` replaces no file, so a second command adds to the first one's folder."""
 

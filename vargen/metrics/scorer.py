@@ -61,11 +61,13 @@ class Scorer:
     def describe(self, images: ImageSet) -> Statistics:
         """Extract the features of some pictures."""
         prompts: list[str | None] = []
-        features = extract(self.extractor, images, self.crop, self.progress, prompts)
+        seeds: list[str | None] = []
+        features = extract(self.extractor, images, self.crop, self.progress, prompts, seeds)
         spatial, device = None, self.extractor.device
         if self.sfid and self.extractor.spatial is not None:
             spatial = Scorer(self.extractor.spatial, self.crop, self.progress).describe(images)
-        return Statistics(images.name, images.count, features, None, device, spatial, prompts)
+        found = Statistics(images.name, images.count, features, None, device, spatial, prompts)
+        return replace(found, seeds=seeds)
 
     def read(self, path: Path) -> Statistics:
         """The statistics of a folder, a zip, an `.npz` of pictures or a file of statistics."""
@@ -128,7 +130,8 @@ class Scorer:
                 scores |= _sfid(sample, reference)
             if sample.cloud is not None and reference.cloud is not None:
                 twins = _twins(sample, reference)
-                scores["kid"] = kernel_distance(sample.cloud, reference.cloud, twins=twins)
+                left_out = twins or _seed_twins(sample, reference)
+                scores["kid"] = kernel_distance(sample.cloud, reference.cloud, twins=left_out)
                 telling = twins is None or reference.captioned
                 if telling and min(len(sample.cloud), len(reference.cloud)) > NEIGHBOURS:
                     pair = precision_recall(sample.cloud, reference.cloud)
@@ -225,6 +228,12 @@ def shared_prompts_warning(sample: Statistics, reference: Statistics) -> str | N
             "kernel distance leaves out those pairs; precision and recall, which they push to 1, "
             "are omitted; and the Fréchet distance is lower than it would be against other prompts."
         )
+    if _seed_twins(sample, reference) is not None:
+        return (
+            f"{reference.name} was drawn from the same prompt and seeds, so images may have near "
+            "twins. The kernel distance leaves out those pairs, but the other figures may be too "
+            "good. Draw the reference with another --seed."
+        )
     if not (sample.cloud and reference.cloud):
         return None
     if count := count_twins(sample.cloud, reference.cloud):
@@ -255,6 +264,16 @@ def shared_images_warning(sample: Statistics, reference: Statistics) -> str | No
 
 def _twins(sample: Statistics, reference: Statistics) -> Groups | None:
     return twin_groups(*([p and tidy_prompt(p) for p in s.prompts] for s in (sample, reference)))
+
+
+def _seed_twins(sample: Statistics, reference: Statistics) -> Groups | None:
+    """Where a single prompt makes no twins, a seed's noise still does."""
+
+    def draws(one: Statistics) -> list[str | None]:
+        pairs = zip(one.prompts, one.seeds, strict=False)
+        return [prompt and seed and f"{seed} {tidy_prompt(prompt)}" for prompt, seed in pairs]
+
+    return twin_groups(draws(sample), draws(reference))
 
 
 def _at_least_two(images: ImageSet) -> ImageSet:

@@ -30,6 +30,7 @@ from vargen.utils.files import atomic_path, check_version
 
 FORMAT_VERSION = 1
 _CAPTIONED_KEY = "vargen_captioned"
+_SEEDS_KEY = "vargen_seeds"
 # What vargen and other tools call their arrays.
 _MOMENTS = (("mu", "sigma"), ("mean", "cov"))
 _FEATURES = ("feats", "features", "reps", "activations", ADM_KEY)
@@ -60,6 +61,7 @@ class Statistics:
         spatial: The same of the features that sFID reads.
         prompts: What each row of `features` was drawn from, as far as that is known.
         captioned: Whether some `prompts` are the user's captions, which may be of photographs.
+        seeds: Of each row of `features`, as far as they are known.
     """
 
     name: str
@@ -70,6 +72,7 @@ class Statistics:
     spatial: Statistics | None = None
     prompts: Sequence[str | None] = ()
     captioned: bool = False
+    seeds: Sequence[str | None] = ()
 
     @cached_property
     def gaussian(self) -> Gaussian:
@@ -98,6 +101,7 @@ def save_statistics(statistics: Statistics, protocol: Protocol, path: Path) -> N
         "feats": statistics.features,
         PROMPTS_KEY: pack_prompts(statistics.prompts),
         _CAPTIONED_KEY: statistics.captioned or None,
+        _SEEDS_KEY: pack_prompts(statistics.seeds),
     }
     if (spatial := statistics.spatial) is not None:
         arrays |= {"mu_s": spatial.gaussian.mean, "sigma_s": spatial.gaussian.covariance}
@@ -161,7 +165,8 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
     prompts = read_prompts(path)
     prompts = prompts if features is not None and len(prompts) == len(features) else []
     stored = Statistics(str(path), count, features, gaussian, spatial=second, prompts=prompts)
-    return replace(stored, captioned=_CAPTIONED_KEY in headers), protocol
+    seeds = read_prompts(path, _SEEDS_KEY)
+    return replace(stored, captioned=_CAPTIONED_KEY in headers, seeds=seeds), protocol
 
 
 def _read_gaussian(path: Path, *keys: str) -> Gaussian:
