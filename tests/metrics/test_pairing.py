@@ -265,3 +265,16 @@ def test_two_columns_of_files_that_disagree_get_a_warning(pair, header):
 def test_an_exact_file_name_has_no_rival(pair):
     captions = "file_name,negative,caption\n0.png,1.png,A\n1.png,0.png,B"
     assert pair("0.png 1.png", captions) == {"0.png": "A", "1.png": "B"}
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        lambda n: [{"bytes": None, "path": f"{n}.png"}],  # a list of images, from `datasets`
+        lambda n: [f"source-{n}.jpg", f"{n}.png"],
+        lambda n: [n],
+    ],
+)
+def test_names_inside_a_rows_list_count(pair, cell, recwarn):
+    rows = [{"images": cell(n), "prompt": text, "size": [1, 1]} for n, text in ((1, "Z"), (0, "A"))]
+    assert pair("0.png 1.png", rows) == {"0.png": "A", "1.png": "Z"}

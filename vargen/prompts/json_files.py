@@ -28,6 +28,7 @@ _SPACE = re.compile(r"(?:[\s,]|(?:#|//|```).*)*+")  # with comments and Markdown
 _ID_OR_FILE = re.compile(r"(?=\D*\d)[\w./\\-]+|.*\.(?i:png|jpe?g|webp)")
 _LISTS = ("prompts", "captions", "annotations")
 _MAX_DEPTH = 4
+_MAX_LISTED = 4  # a longer list in a row holds tokens or an embedding
 
 
 def is_json(text: str, suffix: str) -> bool:
@@ -219,8 +220,10 @@ def _is_encoded_row(value: object, wanted: Wanted) -> bool:
 
 
 def _nested(row: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    """The cells of a row's inner objects, under keys such as `meta.id`."""
+    """The cells of a row's inner objects and lists, under keys such as `meta.id` or `images.0`."""
     for key, cell in row.items():
+        if isinstance(cell, list) and len(cell) <= _MAX_LISTED:
+            cell = {str(at): item for at, item in enumerate(cell)}
         if isinstance(cell, dict) and len(above) < _MAX_DEPTH:
             yield from _nested(cell, (*above, key))
         elif above and type(cell) in (str, int):
