@@ -27,7 +27,7 @@ _MARKUP = re.compile(
     r"""|#+ |(?:1[.)]|[-*•]) |[|:+ ]*[-=]{3}[-=|:+ ]*$|"1"\s"|""[,;]"|\|.*\|$"""
     # Missing values and totals, pandas' printed rows, escapes that were not undone, hidden breaks.
     r"""|(?:N/?A|<NA>|[nN]a[nN]|NULL|null|None|\\N|#N/A|#[A-Z]+[!?]|(?:Grand )?Total)$|0 {2,}\S"""
-    r"""|.*(?:\\(?:["|,n]|$)|[\u2028\u2029])"""
+    r"""|\(\d+ rows?(?: affected)?\)$|.*(?:\\(?:["|,n]|$)|[\u2028\u2029])"""
 )
 # A cell in CSV's or JSON's quotes, or the first line of one.
 _QUOTED = re.compile(r'"(?:[^"\\]|""|\\.)*+(?:",?)?')

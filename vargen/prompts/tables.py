@@ -13,6 +13,7 @@ from vargen.prompts.records import (
     MissingColumnError,
     Record,
     Wanted,
+    file_among,
     has_all,
     locate,
     locate_names,
@@ -191,7 +192,7 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     for start, end, _, cells, valid in rows(lines, top.end, delimiter):
         place = f"{name}, line {start + 1}"
         heads = _is_sequel(header, cells) or _is_heading(above, cells, wanted)
-        above = cells
+        stray, above = 0 not in columns.values() and _is_stray(header, above, cells), cells
         if heads and has_all(cells, wanted):
             header, columns = cells, locate(cells, wanted, place)
             naming = locate_names(tuple(header), tuple(columns.values()))
@@ -214,6 +215,11 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
         if delimiter == "," and ", " not in lines[top.start]:
             _warn_if_cut(lines[start], cells, columns.values(), place)
         cells += [""] * (len(header) - len(cells))
+        if stray and (text := cells[min(columns.values())].strip()):
+            message = f"Took {quoted(text)} from {place}, though that line looks"
+            fix = "If so, remove it, or put quotes around the cell that it continues."
+            message = f"{message} like a comment or the rest of the row above. {fix}"
+            warn_sparingly("lines that may be no rows", place, message)
         yield Record(
             place,
             {key: cells[column].strip() for key, column in columns.items()},
@@ -222,6 +228,15 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
                 (cell for at, cell in enumerate(cells) if at not in columns.values()),
             ),
         )
+
+
+def _is_stray(header: Sequence[str], above: Sequence[str], cells: Sequence[str]) -> bool:
+    """Whether a line has a comment or a phrase where the row above has its id or file."""
+    first = cells[0].strip()
+    numbered = _NUMBER.fullmatch(above[0]) and _NAMING_COLUMN.fullmatch(header[0].strip() or "id")
+    if not (numbered or file_among(above[:1])):
+        return bool(re.match(r"# \D", first))
+    return first.startswith("#") or (" " in first and not re.search(r"\d|\.\w+$", first))
 
 
 def _warn_if_cut(line: str, cells: Sequence[str], columns: Iterable[int], place: str) -> None:
