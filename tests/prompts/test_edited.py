@@ -2,28 +2,10 @@
 
 import pytest
 
-from vargen.prompts import decode_text, read_prompts
+from vargen.prompts import read_prompts
 from vargen.utils.errors import VargenWarning
 
 pytestmark = pytest.mark.filterwarnings("error::vargen.utils.errors.VargenWarning")
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        b"red apple\n" * 5 + "a dog in the snow\r\n".encode("utf-16le"),  # PowerShell's >>
-        b"a cats\r\n" + "a dog\r\n".encode("utf-16le"),
-        "a cat\r\n".encode("utf-16") + b"a dog in snow \r\n",  # cmd's >>
-    ],
-)
-def test_lines_in_two_encodings_are_not_garbled_unsaid(data):
-    with pytest.warns(VargenWarning, match="mixes UTF-16"):
-        decode_text(data, "f")
-
-
-@pytest.mark.parametrize("text", ["山山上\r\n", "“ਲਾਲ ਸੇਬ”\r\n", "• ഊഞ്ഞാൽ\n", "苹果,ਸੇਬ\n"])
-def test_scripts_that_hold_a_line_ends_bytes_are_clean(text):
-    assert decode_text(text.encode("utf-16"), "f") == text.replace("\r", "")
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,6 @@ MAX_BYTES = 256 * 2**20
 # What tools leave behind: the marks of joined files, colour codes, padding, DOS's end of file.
 _RESIDUE = re.compile(r"\ufeff|\x1b\[[0-9;]*m|\x00|\x1a\Z")
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1f]")
-# The end of a line of single bytes, read as UTF-16: ideographs, then Gurmukhi or Malayalam.
-_NARROW_LINE = re.compile("[\u2020-\u7e7e]{2}[\u0a0d-\u0a7e\u0d20-\u0d7e]")
 _FENCE = re.compile(r"^ {0,3}(?:```+|~~~+)[\w-]* *$", re.MULTILINE)
 
 
@@ -66,11 +64,6 @@ def decode_text(data: bytes, name: object) -> str:
             f"{name} is not plain text: line {number} holds the control character "
             f"{control[0]!r}. Remove it, or save the file as UTF-8 text or CSV."
         )
-    if str(found.original_encoding).startswith("utf-16") and (narrow := _NARROW_LINE.search(text)):
-        number = text.count("\n", 0, narrow.start()) + 1
-        message = f"{name} mixes UTF-16 with another encoding, so line {number} is garbled."
-        fix = "A shell's >> does that on Windows. Write the file again as UTF-8."
-        warn_sparingly("files in two encodings", str(name), f"{message} {fix}")
     if found.original_encoding == "windows-1252":
         import ftfy
 
