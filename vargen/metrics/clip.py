@@ -85,7 +85,8 @@ class PromptScorer:
         self, images: ImageSet, prompts: Sequence[str], progress: Progress = no_progress
     ) -> np.ndarray:
         """Each image's cosine with its prompt, unscaled, float32 [images]."""
-        return self._cosines(extract(self._images, images, self.crop, progress), prompts)
+        features, _ = extract(self._images, images, self.crop, progress)
+        return self._cosines(features, prompts)
 
     @cached_property
     def _images(self) -> Extractor:

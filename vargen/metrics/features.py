@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from vargen.metrics.cache import FeatureCache
-from vargen.metrics.records import RunCheck, recorded_prompt, recorded_seed
+from vargen.metrics.records import Records
 from vargen.metrics.sources import ImageSet, Loader
 from vargen.utils.errors import VargenError
 
@@ -69,13 +69,11 @@ def extract(
     images: ImageSet,
     crop: int | None = None,
     progress: Progress = no_progress,
-    prompts: list[str | None] | None = None,
-    seeds: list[str | None] | None = None,
-) -> np.ndarray:
-    """The pictures' features, float32 [images, features]. The lists gain what each records."""
+) -> tuple[np.ndarray, Records]:
+    """The pictures' features, float32 [images, features], and what they record."""
     cache = FeatureCache(extractor.weights, re.sub(r"[^\w-]", "_", extractor.name)[:60])
     features = np.empty((images.count, extractor.width), np.float32)
-    done, runs = 0, RunCheck(images.name)
+    done, records = 0, Records(images.name)
     threads = min(torch.get_num_threads(), 8)
     with ThreadPoolExecutor(threads) as pool:
         for batch in _batches(images, crop, pool, threads):
@@ -84,16 +82,12 @@ def extract(
             cache.write(fresh)
             known |= fresh
             features[done : done + len(batch)] = [known[key] for key, _ in batch]
-            if prompts is not None:
-                prompts += (recorded_prompt(image) for _, image in batch)
-            if seeds is not None:
-                seeds += (recorded_seed(image) for _, image in batch)
             for _, image in batch:
-                runs.add(image)
+                records.add(image)
             done += len(batch)
             progress(f"{extractor.name} of {images.name}", done, images.count)
-    runs.warn()
-    return features
+    records.warn()
+    return features, records
 
 
 def _batches(

@@ -24,29 +24,34 @@ def _record(image: Image.Image) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
 def recorded_prompt(image: Image.Image) -> str | None:
     """The prompt that vargen wrote into an image's file."""
-    prompt = _record(image).get("prompt")
-    return None if prompt is None else str(prompt)
+    return _text(_record(image).get("prompt"))
 
 
-def recorded_seed(image: Image.Image) -> str | None:
-    """The seed that vargen wrote into an image's file, as text."""
-    seed = _record(image).get("seed")
-    return None if seed is None else str(seed)
+class Records:
+    """The prompt and seed of each image of a set, as far as it records them.
 
-
-class RunCheck:
-    """`vargen generate` replaces no file, so a second command adds to the first one's folder."""
+    `vargen generate` replaces no file, so a second command adds to the first one's folder.
+    """
 
     def __init__(self, name: str) -> None:
+        self.prompts: list[str | None] = []
+        self.seeds: list[str | None] = []
         self._name, self._repeats, self._difference = name, 0, ""
         self._first: dict[str, Any] = {}
         self._seen: set[int] = set()
 
     def add(self, image: Image.Image) -> None:
         """Take note of one image of the set."""
-        if "vargen_version" not in (record := _record(image)):
+        record = _record(image)
+        self.prompts.append(_text(record.get("prompt")))
+        self.seeds.append(_text(record.get("seed")))
+        if "vargen_version" not in record:
             return
         first = self._first = self._first or record
         for key in sorted((first.keys() | record.keys()) - {*_OWN, *_INCIDENTAL}):

@@ -60,14 +60,19 @@ class Scorer:
 
     def describe(self, images: ImageSet) -> Statistics:
         """Extract the features of some pictures."""
-        prompts: list[str | None] = []
-        seeds: list[str | None] = []
-        features = extract(self.extractor, images, self.crop, self.progress, prompts, seeds)
+        features, records = extract(self.extractor, images, self.crop, self.progress)
         spatial, device = None, self.extractor.device
         if self.sfid and self.extractor.spatial is not None:
             spatial = Scorer(self.extractor.spatial, self.crop, self.progress).describe(images)
-        found = Statistics(images.name, images.count, features, None, device, spatial, prompts)
-        return replace(found, seeds=seeds)
+        return Statistics(
+            images.name,
+            images.count,
+            features,
+            device=device,
+            spatial=spatial,
+            prompts=records.prompts,
+            seeds=records.seeds,
+        )
 
     def read(self, path: Path) -> Statistics:
         """The statistics of a folder, a zip, an `.npz` of pictures or a file of statistics."""

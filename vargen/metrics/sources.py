@@ -16,7 +16,7 @@ from PIL import Image
 
 from vargen.metrics import arrays
 from vargen.metrics.arrays import ADM_KEY, open_archive
-from vargen.metrics.records import RunCheck, recorded_prompt
+from vargen.metrics.records import Records, recorded_prompt
 from vargen.utils.errors import VargenError
 from vargen.utils.files import atomic_path, is_hidden, natural_order
 from vargen.utils.images import (
@@ -61,13 +61,13 @@ class ImageSet:
 
     def recorded_prompts(self) -> list[str] | None:
         """The prompts that `vargen generate` wrote into the files, if every one has its own."""
-        prompts, runs = [], RunCheck(self.name)
+        prompts, records = [], Records(self.name)
         for load in self.loaders():
-            if (prompt := recorded_prompt(image := load())) is None:
+            records.add(load())
+            if (prompt := records.prompts[-1]) is None:
                 return None
             prompts.append(prompt)
-            runs.add(image)
-        runs.warn()
+        records.warn()
         return prompts
 
 

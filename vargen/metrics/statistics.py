@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -164,9 +164,17 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
         second = Statistics(str(path), count, None, _read_gaussian(path, "mu_s", "sigma_s"))
     prompts = read_prompts(path)
     prompts = prompts if features is not None and len(prompts) == len(features) else []
-    stored = Statistics(str(path), count, features, gaussian, spatial=second, prompts=prompts)
-    seeds = read_prompts(path, _SEEDS_KEY)
-    return replace(stored, captioned=_CAPTIONED_KEY in headers, seeds=seeds), protocol
+    stored = Statistics(
+        str(path),
+        count,
+        features,
+        gaussian,
+        spatial=second,
+        prompts=prompts,
+        captioned=_CAPTIONED_KEY in headers,
+        seeds=read_prompts(path, _SEEDS_KEY),
+    )
+    return stored, protocol
 
 
 def _read_gaussian(path: Path, *keys: str) -> Gaussian:
