@@ -30,9 +30,8 @@ def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
     # Before the back end was recorded, the precision settled it.
     stored = {"backend": "c" if settings.precision == "int8" else "torch"} | settings.record()
     left = {}
-    if not _same_model(
-        settings, arguments.get("model", settings.model)
-    ):  # its defaults and sizes apply
+    model = arguments.get("model", settings.model)
+    if not _same_model(settings, model):  # its defaults and sizes apply
         if settings.lora and "lora" not in arguments:
             say(
                 f"Warning: {path} had the adapter {settings.lora}. To keep it, give --lora.",

@@ -96,10 +96,8 @@ def find_header(lines: Sequence[str], wanted: Wanted, delimiters: str = DELIMITE
 
 def _is_sequel(header: Sequence[str], cells: Sequence[str]) -> bool:
     """Whether cells repeat two of a header's names, as the header of a second, joined file does."""
-    return (
-        len({x.strip().casefold() for x in header} & {x.strip().casefold() for x in cells} - {""})
-        > 1
-    )
+    first, second = ({cell.strip().casefold() for cell in row} - {""} for row in (header, cells))
+    return len(first & second) > 1
 
 
 def _is_heading(above: Sequence[str], cells: Sequence[str], wanted: Wanted) -> bool:
@@ -172,6 +170,22 @@ def _header(lines: Sequence[str], wanted: Wanted, name: object) -> Row:
     return header
 
 
+def _mention_odd_header(
+    lines: Sequence[str], top: Row, wanted: Wanted, column: int, name: object
+) -> None:
+    if not _is_plain(top, wanted) and _is_prompts_row(lines, top, column):
+        message = f"Took {quoted(lines[top.start])} in {name} for the header"
+        fix = "If so, add a header above it."
+        warnings.warn(f"{message}, though it looks like a row. {fix}", VargenWarning, stacklevel=2)
+    below = [line for line in lines[top.end : top.end + 20] if line.strip()]
+    if (
+        len(top.cells) == 1 and below and all(map(_ROW_NAME.match, below))
+    ):  # as R and pandas can write
+        message = f"The header of {name} names one column, so all of {quoted(below[0])} is read."
+        fix = "If the rows start with a name or number, add its column to the header."
+        warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=2)
+
+
 def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     """The rows under the header of a table, whatever its delimiter."""
     lines = text.split("\n")
@@ -179,15 +193,7 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     header, columns = top.cells, locate(top.cells, wanted, name)
     naming = locate_names(tuple(header), tuple(columns.values()))
     delimiter = top.delimiter if len(header) > 1 else "\0"  # typed lists leave commas unquoted
-    if not _is_plain(top, wanted) and _is_prompts_row(lines, top, min(columns.values())):
-        message = f"Took {quoted(lines[top.start])} in {name} for the header"
-        fix = "If so, add a header above it."
-        warnings.warn(f"{message}, though it looks like a row. {fix}", VargenWarning, stacklevel=2)
-    below = [line for line in lines[top.end : top.end + 20] if line.strip()]
-    if len(header) == 1 and below and all(map(_ROW_NAME.match, below)):  # as R and pandas can write
-        message = f"The header of {name} names one column, so all of {quoted(below[0])} is read."
-        fix = "If the rows start with a name or number, add its column to the header."
-        warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=2)
+    _mention_odd_header(lines, top, wanted, min(columns.values()), name)
     above = header
     for start, end, _, cells, valid in rows(lines, top.end, delimiter):
         place = f"{name}, line {start + 1}"

@@ -212,9 +212,7 @@ class Vocabulary:
             message = f"{start} that it cannot combine with {', '.join(reading.terms)!r}: {unused}."
             kind = f"prompts with words that {self.model_name} cannot combine"
             warn_sparingly(kind, prompt, message)
-        if not self.terms.whole_words and self.known & {*self._split(prompt)} - {
-            *split_words(prompt)
-        }:
+        if not self.terms.whole_words and self._knows_fragment(prompt):
             message = (
                 f"{self.model_name} learnt words without their combining marks, so it may take "
                 f"{quoted(prompt)} for other words. Train it anew, in another --output."
@@ -223,6 +221,10 @@ class Vocabulary:
         if negative:
             return sorted(self.ids[term] for term in reading.terms)
         return self.complete(reading.terms)
+
+    def _knows_fragment(self, text: str) -> bool:
+        """Whether cutting the text's words at their marks leaves a known one."""
+        return not self.known.isdisjoint({*self._split(text)} - {*split_words(text)})
 
     def _says(self, phrase: Phrase) -> bool:
         return not self.ignored.issuperset(phrase)
