@@ -1,5 +1,7 @@
 """What the tests of benchmark runs share."""
 
+from dataclasses import replace
+
 import pytest
 
 from vargen.benchmark.plan import Plan
@@ -13,6 +15,7 @@ QUICK = Plan(
     latency_images=0,
     audit_images=0,
 )
+TINY = replace(QUICK, methods=["ar"], num_images=2)
 
 
 def files(root, pattern="images/*/*.png"):

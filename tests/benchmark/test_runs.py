@@ -1,148 +1,35 @@
-"""Resuming, extending and refusing runs; sweeps, repeats and exports."""
+"""Resuming, extending and refusing runs; sweeps and repeats."""
 
 import json
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from bench_kit import QUICK, files, no_figures  # noqa: F401
+from bench_kit import QUICK, TINY, files, no_figures  # noqa: F401
 from evaluation_kit import isolated, thumbnail_extractor  # noqa: F401
 from family_kit import save_case, save_small_vq
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from vargen import VargenPipeline, metrics
-from vargen.acceleration import load_plugin, parse_method
 from vargen.acceleration.registry import METHODS
 from vargen.benchmark import generation
-from vargen.benchmark.digest import method_digest
 from vargen.benchmark.run import run_benchmark
 from vargen.cli.report import print_report
 from vargen.engine.graphs import Execution
-from vargen.prompts import read_prompts
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import locked_folder
 from vargen.utils.png import read_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to compare")
 RELEASED_MODEL = Path(__file__).parents[1] / "released" / "files" / "model"
-TINY = replace(QUICK, methods=["ar"], num_images=2)
 SCORED = replace(QUICK, features="thumbnail", clip=False, num_images=2)
-RULE = """
-import torch
-import my_helper
-from vargen.acceleration import RejectionSampling, register_rule
-SETTINGS = {"factor": 2}
-@torch.no_grad()
-def scaled(x):
-    return x * SETTINGS["factor"] * my_helper.extra()
-class Mine(RejectionSampling):
-    def chance(self, trial):
-        return scaled(trial.p_draft / trial.q_draft) + 0.0
-def unrelated():
-    return 1
-register_rule("mine", Mine)
-"""
 
 
 @pytest.fixture(autouse=True)
 def thumbnails(monkeypatch):
     monkeypatch.setattr(metrics, "load_extractor", lambda *_: thumbnail_extractor())
-
-
-@pytest.fixture
-def plug_in(tmp_path, monkeypatch):
-    """Loads an edited rule, as a new process would."""
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    folders = []
-
-    def forget():
-        METHODS.pop("mine", None)
-        sys.modules.pop("my_helper", None)
-
-    def load(old="", new=""):
-        forget()
-        folders.append(folder := tmp_path / f"plug-in{len(folders)}")
-        folder.mkdir()
-        sys.path.insert(0, str(folder))
-        (folder / "my_helper.py").write_text("def extra():\n    return 1.5\n".replace(old, new))
-        (folder / "rule.py").write_text(RULE.replace(old, new))
-        load_plugin(folder / "rule.py")
-        return method_digest(parse_method("mine"))
-
-    yield load
-    forget()
-
-
-def test_the_digest_follows_all_that_a_rule_uses_and_nothing_else(plug_in):
-    first = plug_in()
-    assert plug_in("import torch", "# a comment\nimport torch") == first
-    assert plug_in("    return 1\n", "    return 2\n") == first
-    edits = [("+ 0.0", "+ 0.1"), ('": 2', '": 3'), ("x * S", "x + S"), ("1.5", "1.6")]
-    assert len({first, *(plug_in(*edit) for edit in edits)}) == 5
-    assert [method_digest(parse_method(name)) for name in ("ar", "exact", "gsd")] == [None] * 3
-
-
-@pytest.mark.parametrize(
-    "holder",
-    [
-        "__import__('argparse').Namespace(factor={})",
-        "__import__('fractions').Fraction({}, 7)",
-        "torch.nn.PReLU(init={})",
-        "torch.nn.Sequential(torch.nn.LeakyReLU({}))",
-        "{{(1, {})}}",
-    ],
-)
-def test_the_digest_follows_a_setting_inside_a_librarys_object(plug_in, holder):
-    two, again, three = (plug_in('": 2', f'": {holder.format(n)}') for n in (2, 2, 3))
-    assert two == again != three
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "import dataclasses as d\n@d.dataclass(slots=True)\nclass C:\n    x: int\nc = C({})",
-        "from pydantic import BaseModel\nclass c(BaseModel):\n    x: int = {}",
-        "@torch.jit.script\ndef c(x):\n    return x * {}",
-        "def c():\n    pass\nc.x = {}",
-        "import functools as f\n@f.singledispatch\ndef c(x): ...\nc.register(int, lambda x: {})",
-    ],
-)
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_the_digest_follows_what_has_no_dict_or_bytecode(plug_in, monkeypatch, code):
-    def digest(n):
-        rule = RULE.replace("import torch", f"import torch\n{code.format(n)}", 1)
-        with monkeypatch.context() as patch:
-            patch.setitem(globals(), "RULE", rule)
-            return plug_in('": 2', '": c')
-
-    assert digest(2) == digest(2) != digest(3)
-
-
-def test_the_digest_follows_a_local_drafter(tmp_path):
-    method, found = parse_method(f"exact:draft={tmp_path}"), set()
-    frozen_embedding = bytes(2**21)
-    for weights in (b"before", b"after!"):
-        (tmp_path / "model.safetensors").write_bytes(frozen_embedding + weights)
-        found.add(method_digest(method))
-    assert len(found) == 2
-
-
-def test_an_edited_rule_is_refused_until_it_is_redrawn(tmp_path, mini, plug_in):
-    root, plan, said = tmp_path / "run", replace(TINY, methods=["mine:window=4"]), []
-    plug_in()
-    old = run_benchmark(mini, plan, root)
-    plug_in('": 2', '": 90')
-    with pytest.raises(VargenError, match=r"has changed.*--redraw mine.*--fresh"):
-        run_benchmark(mini, plan, root)
-    new = run_benchmark(mini, replace(plan, redraw=["mine"]), root, notify=said.append)
-    assert new["rows"][1]["steps"] < old["rows"][1]["steps"]
-    assert "Reused 2 of 4 images" in said[0]
-    assert "Reused 2 of 4 images" in (root / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_change_that_no_digest_sees_is_noticed_and_fresh_starts_again(tmp_path, mini):
@@ -215,14 +102,6 @@ def test_an_extended_run_equals_one_that_began_so(tmp_path, mini):
     assert row["frechet_distance_spread"] == np.std(row["frechet_distance_values"], ddof=1) > 0
 
 
-def test_a_truncated_npz_is_written_again(tmp_path, mini):
-    run_benchmark(mini, plan := replace(TINY, export_npz=True), tmp_path)
-    whole = (path := tmp_path / "npz" / "ar.npz").read_bytes()
-    path.write_bytes(whole[:-500])
-    run_benchmark(mini, plan, tmp_path)
-    assert len(np.load(path)["arr_0"]) == 2
-
-
 def test_the_batch_size_is_the_one_after_a_halving(tmp_path, monkeypatch, mini):
     build = METHODS["ar"].build
 
@@ -269,35 +148,6 @@ def test_each_sampling_value_has_its_own_ar_and_baseline(tmp_path, monkeypatch, 
     )
     assert rows[3]["audit_z"] == generation.audit.verdict([tally]).z
     assert {one.given["draft"] for one in asked if str(one).startswith("exact")} == {"none"}
-
-
-def exporting(layout, file, **changes):
-    return replace(TINY, export=[layout], prompts=read_prompts(file), prompt_file=file, **changes)
-
-
-def test_geneval_gets_each_prompts_metadata_and_samples(tmp_path, mini):
-    lines = [
-        {"tag": "single_object", "include": [{"class": c}], "prompt": c} for c in ("fox", "rocket")
-    ]
-    file = tmp_path / "evaluation_metadata.jsonl"
-    file.write_text("\r\n".join(map(json.dumps, lines)), encoding="utf-8-sig")
-    run_benchmark(mini, exporting("geneval", file, shuffle=True, repeats=2), tmp_path / "run")
-    for index, line in enumerate(lines):
-        folder = tmp_path / "run" / "geneval" / "ar" / f"{index:05d}"
-        assert json.loads((folder / "metadata.jsonl").read_text()) == line
-        drawn = [read_settings(folder / "samples" / f"000{n}.png").prompt for n in range(2)]
-        assert drawn == [line["prompt"]] * 2
-
-
-def test_dpg_bench_gets_a_grid_under_each_prompts_name(tmp_path, mini):
-    (prompts := tmp_path / "prompts").mkdir()
-    (prompts / "midjourney7.txt").write_text("fox")
-    run_benchmark(mini, exporting("dpg", prompts, num_images=4), root := tmp_path / "run")
-    grid = np.array(Image.open(root / "dpg" / "ar" / "midjourney7.png"))
-    assert np.array_equal(grid[64:, :64], Image.open(root / "images" / "ar" / "000002.png"))
-    (file := tmp_path / "named.json").write_text('{"../up": {"prompt": "fox"}}')
-    with pytest.raises(VargenError, match="by its prompt's name"):
-        run_benchmark(mini, exporting("dpg", file), tmp_path / "other")
 
 
 def test_a_fine_tune_of_one_layer_or_another_tokenizer_is_noticed_on_torch(tmp_path):
@@ -408,16 +258,3 @@ def test_rows_drawn_at_unlike_batch_sizes_are_said_not_to_compare(tmp_path, caps
     assert not any("Images/s" in text for text in said(1, "exact"))
     for text in said(4, "exact", "zipar"):
         assert "Images/s does not compare: the rows were drawn at batch sizes 1, 1, 4." in text
-
-
-@pytest.mark.filterwarnings("error:.*leaves the exports")
-@pytest.mark.parametrize("change", [{"num_images": 3}, {"repeats": 2}])
-def test_exports_that_an_extended_run_outgrows_are_mentioned(tmp_path, mini, change):
-    (file := tmp_path / "p.jsonl").write_text('{"tag": "one", "prompt": "fox"}')
-    plain = replace(TINY, prompts=["fox"], prompt_file=file)
-    exporting = replace(plain, export_npz=True, export=["geneval"])
-    run_benchmark(mini, exporting, root := tmp_path / "run")
-    run_benchmark(mini, plain, root)
-    with pytest.warns(VargenWarning, match="leaves the exports in npz and geneval"):
-        run_benchmark(mini, replace(plain, **change), root)
-    run_benchmark(mini, replace(exporting, num_images=4, repeats=2), root)

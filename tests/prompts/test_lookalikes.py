@@ -187,3 +187,31 @@ def test_what_an_export_left_in_a_prompt_is_shown(read, name, text):
 def test_prompts_that_only_start_like_such_marks_are_quiet(read):
     prompts = ["NASA rocket", "Total eclipse", "nan bread", "fox \\(animal\\)", "0 degrees"]
     assert read("\n".join(prompts), "p.txt") == prompts
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id\tprompt\tkind\n1\ta cat\tpet\n2\ta dog\nwith a hat\tpet\n",
+        "file,text\n1.png,a dog\nwith a hat,and a scarf\n",
+        "id,prompt\n# easy ones, first\n1,a cat\n",
+        "id,prompt\n1,a cat\n#2,a dog\n",
+        "prompt\na cat\n(1 row)\n",
+    ],
+)
+def test_a_line_that_is_no_row_gives_no_prompt_unsaid(read, text):
+    with pytest.warns(VargenWarning, match="Took"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,prompt,kind\n1,cat\n1b,dog\n",
+        "id,prompt\n# 1,cat\n# 2,dog\n",
+        "title,prompt\n1984,cat\nStar Wars,dog\n",
+        "file_name,text\n1.png,cat\nmy dog.jfif,dog\n",
+    ],
+)
+def test_unusual_ids_are_clean(read, text):
+    assert read(text) == ["cat", "dog"]

@@ -1,0 +1,67 @@
+"""A run's images in the layouts of other evaluators."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from bench_kit import TINY, no_figures  # noqa: F401
+from evaluation_kit import isolated  # noqa: F401
+from PIL import Image
+
+from vargen.benchmark.run import run_benchmark
+from vargen.prompts import read_prompts
+from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.png import read_settings
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*too few to compare")
+
+
+def exporting(layout, file, **changes):
+    return replace(TINY, export=[layout], prompts=read_prompts(file), prompt_file=file, **changes)
+
+
+def test_geneval_gets_each_prompts_metadata_and_samples(tmp_path, mini):
+    lines = [
+        {"tag": "single_object", "include": [{"class": c}], "prompt": c} for c in ("fox", "rocket")
+    ]
+    file = tmp_path / "evaluation_metadata.jsonl"
+    file.write_text("\r\n".join(map(json.dumps, lines)), encoding="utf-8-sig")
+    run_benchmark(mini, exporting("geneval", file, shuffle=True, repeats=2), tmp_path / "run")
+    for index, line in enumerate(lines):
+        folder = tmp_path / "run" / "geneval" / "ar" / f"{index:05d}"
+        assert json.loads((folder / "metadata.jsonl").read_text()) == line
+        drawn = [read_settings(folder / "samples" / f"000{n}.png").prompt for n in range(2)]
+        assert drawn == [line["prompt"]] * 2
+
+
+def test_dpg_bench_gets_a_grid_under_each_prompts_name(tmp_path, mini):
+    (prompts := tmp_path / "prompts").mkdir()
+    (prompts / "midjourney7.txt").write_text("fox")
+    run_benchmark(mini, exporting("dpg", prompts, num_images=4), root := tmp_path / "run")
+    grid = np.array(Image.open(root / "dpg" / "ar" / "midjourney7.png"))
+    assert np.array_equal(grid[64:, :64], Image.open(root / "images" / "ar" / "000002.png"))
+    (file := tmp_path / "named.json").write_text('{"../up": {"prompt": "fox"}}')
+    with pytest.raises(VargenError, match="by its prompt's name"):
+        run_benchmark(mini, exporting("dpg", file), tmp_path / "other")
+
+
+@pytest.mark.filterwarnings("error:.*leaves the exports")
+@pytest.mark.parametrize("change", [{"num_images": 3}, {"repeats": 2}])
+def test_exports_that_an_extended_run_outgrows_are_mentioned(tmp_path, mini, change):
+    (file := tmp_path / "p.jsonl").write_text('{"tag": "one", "prompt": "fox"}')
+    plain = replace(TINY, prompts=["fox"], prompt_file=file)
+    exporting = replace(plain, export_npz=True, export=["geneval"])
+    run_benchmark(mini, exporting, root := tmp_path / "run")
+    run_benchmark(mini, plain, root)
+    with pytest.warns(VargenWarning, match="leaves the exports in npz and geneval"):
+        run_benchmark(mini, replace(plain, **change), root)
+    run_benchmark(mini, replace(exporting, num_images=4, repeats=2), root)
+
+
+def test_a_truncated_npz_is_written_again(tmp_path, mini):
+    run_benchmark(mini, plan := replace(TINY, export_npz=True), tmp_path)
+    whole = (path := tmp_path / "npz" / "ar.npz").read_bytes()
+    path.write_bytes(whole[:-500])
+    run_benchmark(mini, plan, tmp_path)
+    assert len(np.load(path)["arr_0"]) == 2
