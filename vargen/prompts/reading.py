@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from vargen.prompts.headers import find_header
 from vargen.prompts.json_files import is_json, json_records
 from vargen.prompts.records import MissingColumnError, Record, Wanted, matches
-from vargen.prompts.tables import DELIMITERS, find_header, rows, table_records, widths_below
+from vargen.prompts.rows import DELIMITERS, rows, widths_below
+from vargen.prompts.tables import table_records
 from vargen.prompts.text import MAX_BYTES, read_text, source_name, tidy_prompt, unfenced
 from vargen.utils.errors import VargenError, VargenWarning, few_warnings, quoted, some
 from vargen.utils.files import find_files, natural_order, user_path
@@ -27,7 +29,9 @@ _MARKUP = re.compile(
     r"""|#+ |(?:1[.)]|[-*•]) |[|:+ ]*[-=]{3}[-=|:+ ]*$|"1"\s"|""[,;]"|\|.*\|$"""
     # Missing values and totals, pandas' printed rows, escapes that were not undone, hidden breaks.
     r"""|(?:N/?A|<NA>|[nN]a[nN]|NULL|null|None|\\N|#N/A|#[A-Z]+[!?]|(?:Grand )?Total)$|0 {2,}\S"""
-    r"""|\(\d+ rows?(?: affected)?\)$|.*(?:\\(?:["|,n]|$)|[\u2028\u2029])"""
+    r"""|\(\d+ rows?(?: affected)?\)$|.*(?:\\(?:["|,n]|$)|[\u2028\u2029]|_x00[01][0-9A-F]_)"""
+    # A cell in single quotes, and Excel's way to keep one as text.
+    r"""|'(?:[^']|'')*+'$|=".*"$"""
 )
 # A cell in CSV's or JSON's quotes, or the first line of one.
 _QUOTED = re.compile(r'"(?:[^"\\]|""|\\.)*+(?:",?)?')
