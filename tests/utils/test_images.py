@@ -244,3 +244,20 @@ def test_a_psd_with_more_channels_is_refused_and_not_garbled(colour_mode, plain,
     assert np.array_equal(grey(psd(colour_mode, plain)), RAMP)
     with pytest.raises(VargenError, match="channels"):
         read_image(psd(colour_mode, more))
+
+
+def test_a_tiffs_signed_bytes_are_refused_and_not_wrapped_around():
+    signed = {"tiffinfo": {TiffImagePlugin.SAMPLEFORMAT: 2}}
+    assert np.array_equal(grey(saved(RAMP // 2, "TIFF", **signed)), RAMP // 2)
+    with pytest.raises(VargenError, match="8 bits are signed"):
+        read_image(saved(RAMP, "TIFF", **signed))
+
+
+def test_a_tiffs_colour_map_may_hold_eight_bits():
+    image = Image.fromarray(RAMP).convert("P")
+    image.putpalette([x for index in range(256) for x in (index, 255 - index, 7)])
+    data = saved(image, "TIFF")
+    wide = np.array(Image.open(io.BytesIO(data)).tag_v2[TiffImagePlugin.COLORMAP], "<u2")
+    narrow = data.replace(wide.tobytes(), (wide >> 8).tobytes())
+    assert narrow != data
+    assert read_image(narrow).tobytes() == image.convert("RGB").tobytes()

@@ -152,6 +152,9 @@ def _refuse_misread(image: ImageFile.ImageFile, file: IO[bytes], what: str) -> N
     """Pillow decodes these to other pixels, and raises no error."""
     if image.format == "FITS" and image.mode == "I;16" and np.asarray(image).max() >= 2**15:
         raise VargenError(f"Cannot read {what}: its 16 bits are signed. Save it as PNG.")
+    signed = 2 in getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ())
+    if signed and image.mode == "L" and np.asarray(image).max() >= 2**7:
+        raise VargenError(f"Cannot read {what}: its 8 bits are signed. Save it as PNG.")
     if image.format == "PSD" and image.tile and image.tile[0][0] == "packbits":
         file.seek(12)  # the count of channels: each that Pillow passes over shifts the others
         if int.from_bytes(file.read(2)) > len(image.getbands()):
@@ -198,9 +201,20 @@ def _as_shown(image: Image.Image, what: str) -> Image.Image:
         image = _to_eight_bits(image, what)
     elif image.mode == "La":
         image = image.convert("LA")
+    elif image.mode in ("P", "PA"):
+        image = _with_narrow_palette(image)
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     image = image if turn is None else image.transpose(turn)
     image.info = info
+    return image
+
+
+def _with_narrow_palette(image: Image.Image) -> Image.Image:
+    """Some TIFFs have 8-bit values in their 16-bit colour map, which Pillow turns black."""
+    colours = getattr(image, "tag_v2", {}).get(ExifTags.Base.ColorMap)
+    if colours and max(colours) < 256:
+        image = image.copy()
+        image.putpalette(bytes(colours), "RGB;L")
     return image
 
 
