@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from video_kit import centres, ramp, write_video
 
-from vargen import VargenError
+from vargen import VargenError, VargenWarning
 from vargen.utils.video import last_frames
 from vargen.video import save_video
 
@@ -103,3 +103,11 @@ def test_a_download_that_broke_off_does_not_pass_for_a_shorter_clip(tmp_path, na
 
 def test_a_live_recording_needs_no_size(tmp_path):
     assert_ends_alike(write_video(FRAMES, tmp_path / "a.mkv", "ffv1", "bgr0", live="1"))
+
+
+@pytest.mark.filterwarnings("error::vargen.VargenWarning")
+def test_a_gif_that_merged_its_still_frames_is_mentioned(tmp_path):
+    save_video([*FRAMES[:5], *FRAMES[4:10]], path := tmp_path / "a.gif")
+    assert len(last_frames(path, 5)) == 5
+    with pytest.warns(VargenWarning, match="held"):
+        last_frames(path, 9)

@@ -9,7 +9,9 @@ import struct
 import warnings
 from collections import deque
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
+from statistics import median_low
 from typing import IO, TYPE_CHECKING, Any
 
 from PIL import Image
@@ -105,10 +107,20 @@ def _decode(file: IO[bytes], count: int, what: str) -> list[Image.Image]:
         if stream.codec_context.color_trc in _HDR_CURVES:
             message = f"The colours of {what} are HDR, and will look washed out. Convert it to SDR."
             warnings.warn(message, VargenWarning, stacklevel=3)
+        if _skips_frames(kept):
+            message = f"Some of the last frames of {what} are held longer, but each counts once."
+            fix = "To keep its motion even, convert it to a constant frame rate."
+            warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=3)
         frames = [_as_shown(frame, float(stream.sample_aspect_ratio or 1), what) for frame in kept]
     if hasattr(file, "seekable") and file.seekable() and _is_cut_off(file):
         raise _damaged(what, "its end is cut off")
     return frames
+
+
+def _skips_frames(kept: Sequence[Any]) -> bool:
+    """GIF writers and screen recorders store a run of equal frames as one."""
+    gaps = [b - a for a, b in pairwise(frame.pts for frame in kept if frame.pts is not None)]
+    return bool(gaps) and max(gaps) > 1.75 * median_low(gaps) > 0
 
 
 def _is_cut_off(file: IO[bytes]) -> bool:
