@@ -285,7 +285,9 @@ def test_a_class_folder_without_pictures_is_mentioned(opened, tmp_path):
         opened(PLAIN, classes=tmp_path / "train")
 
 
-@pytest.mark.parametrize("heading", ["class_name", "Labels", "# my birds"])
+@pytest.mark.parametrize(
+    "heading", ["class_name", "Labels", "# my birds", "Insects:", "Bird species", "common_name"]
+)
 def test_a_heading_does_not_shift_the_classes_unsaid(opened, tmp_path, heading):
     (tmp_path / "classes.txt").write_text(f"{heading}\nant\nbee\n")
     with pytest.warns(VargenWarning, match="class 0.*heading"):

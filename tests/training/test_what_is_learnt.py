@@ -151,3 +151,10 @@ def test_names_that_hide_the_classes_folders_are_mentioned(tmp_path, name):
         paint(path)
     with pytest.warns(VargenWarning, match="the same caption"):
         captioned_images(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::vargen.VargenWarning")
+def test_names_that_count_frames_are_mentioned_and_digits_are_not(tmp_path):
+    assert captions(tmp_path, dict.fromkeys(["3/3_001.png", "4/4_001.png"])) == ["3", "4"]
+    with pytest.warns(VargenWarning, match="2 of 4 look like ids"):
+        captions(tmp_path, dict.fromkeys(["apple/0_100.jpg", "pear/r_12_100.jpg"]))

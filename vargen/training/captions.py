@@ -26,6 +26,7 @@ TABLES = {
 CAPTION_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".caption"}
 _NO_CAPTIONS = re.compile("terms|config|readme|licen[cs]e|notice", re.IGNORECASE)
 _ID = re.compile(r"\d{5}|[^\W\d]\d{3}|\d[a-f]+\d")  # but not a year, nor "3d"
+_COUNT = re.compile(r"[a-zA-Z]?[\d ]+")
 COLUMNS = {
     "file": ("file_name", "filename", "file", "image", "path"),
     "text": ("text", "caption", "prompt"),
@@ -60,7 +61,8 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
         message = f"{len(bare)} pictures, such as {bare[0]}, have no caption: their names serve."
         warnings.warn(message, VargenWarning, stacklevel=2)
     pairs = [(path, written.get(path, _name_caption(path))) for path in paths]
-    ids = [] if written else [caption for _, caption in pairs if _ID.search(caption)]
+    folders = {path.parent for path in paths}
+    ids = [] if written else [text for path, text in pairs if _is_id(text, path, len(folders) > 1)]
     if 2 * len(ids) >= len(pairs):
         message = (
             f"The images' names serve as captions, and {len(ids):,} of {len(pairs):,} look like "
@@ -68,7 +70,6 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
             "to have their folders' names serve."
         )
         warnings.warn(message, VargenWarning, stacklevel=2)
-    folders = {path.parent for path in paths}
     if not written and len(folders) > 1 and len({caption for _, caption in pairs}) == 1:
         message = (
             f"The names give all images the same caption, {quoted(pairs[0][1])}, though they lie "
@@ -166,6 +167,12 @@ def _tabled_captions(tables: list[Path], named: Callable[[Path], list[Path]]) ->
         message = f"{pair} list the same images, so their captions are joined. Keep one table."
         warnings.warn(message, VargenWarning, stacklevel=3)
     return captions
+
+
+def _is_id(caption: str, path: Path, sorted_into_folders: bool) -> bool:
+    """In folders of classes, `apple/r_12_100.jpg` counts a frame, and `3/3_001.png` shows a 3."""
+    counted = sorted_into_folders and caption != path.parent.name and _COUNT.fullmatch(caption)
+    return bool(counted or _ID.search(caption))
 
 
 def _name_caption(path: Path) -> str:

@@ -15,7 +15,8 @@ from vargen.utils.images import IMAGE_SUFFIXES
 
 MAX_BYTES = 16_000_000
 _HEADING = re.compile(
-    r"(#|//).*|(class(es)?|labels?|categor(y|ies)|synsets?|names?)([ _-]?(names?|labels?|ids?))?:?",
+    r"(#|//).*|.*:|(.*[ _-])?(classes|labels|categories|names|species|synsets)([ _-].*)?"
+    r"|(class|label|category|synset|name)s?([ _-]?(names?|labels?|ids?))?|\w+_(name|label|class)",
     re.IGNORECASE,
 )
 
