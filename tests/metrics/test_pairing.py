@@ -278,3 +278,16 @@ def test_an_exact_file_name_has_no_rival(pair):
 def test_names_inside_a_rows_list_count(pair, cell, recwarn):
     rows = [{"images": cell(n), "prompt": text, "size": [1, 1]} for n, text in ((1, "Z"), (0, "A"))]
     assert pair("0.png 1.png", rows) == {"0.png": "A", "1.png": "Z"}
+
+
+@pytest.mark.parametrize("key", ["id", "img_id"])
+def test_captions_find_their_files_through_a_list_of_images(pair, key):
+    images = [{"id": 0, "file_name": "1.png"}, {"id": 1, "file_name": "0.png"}]
+    captions = [{key: 0, "caption": "one"}, {key: 1, "caption": "nought"}]
+    found = pair("0.png 1.png", {"images": images, "captions": captions})
+    assert found == {"0.png": "nought", "1.png": "one"}
+
+
+def test_a_count_out_of_order_is_seen_before_a_version(pair):
+    with pytest.warns(VargenWarning, match="another order"):
+        pair("0.png 1.png 2.png", "source,prompt\nreal_2_v2,C\nreal_0_v2,A\nreal_1_v2,B\n")

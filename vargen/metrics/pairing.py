@@ -92,9 +92,12 @@ def pair_captions(
 
 def _is_reordered(cells: Sequence[str]) -> bool:
     """Whether cells count the rows, but out of order, as after a table or its keys were sorted."""
-    counts = [int(n) for cell in cells for n in re.findall(r"[0-9]{1,100}", cell)[-1:]]
-    start = min(counts, default=0)
-    return len(cells) > 2 and counts != sorted(counts) == list(range(start, start + len(cells)))
+    found = [list(map(int, re.findall(r"[0-9]{1,100}", cell))) for cell in cells]
+    ends = [[numbers[end] for numbers in found] for end in (0, -1) if all(found)]
+    return len(cells) > 2 and any(
+        counts != sorted(counts) == list(range(min(counts), min(counts) + len(cells)))
+        for counts in ends
+    )
 
 
 def _beside_recorded(

@@ -49,14 +49,15 @@ def json_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     listed = document[key]
     rows = [(f"{place}, {key} {n}", item) for n, item in enumerate(listed, start=1)]
     if all(isinstance(item, dict) and item.get("image_id") not in (None, "") for item in listed):
-        kept = _coco(_records(rows, wanted), document.get("images"))
+        kept = _coco(_records(rows, wanted), _files_by_id(document.get("images")))
         if key != "annotations" and (lost := len(rows) - len(kept)):
             message = f"Left out {lost:,} of the {key} in {place}: an image_id keeps its longest."
             warnings.warn(f"{message} For all, save the bare list.", VargenWarning, stacklevel=2)
         return iter(kept)
     table = {k: x for k, x in document.items() if type(x) is list and len(x) == len(listed)}
     by_column = len(table) > 1 and has_all(list(table), wanted)
-    return _records(_rows_of(table, wanted, place) if by_column else rows, wanted)
+    records = _records(_rows_of(table, wanted, place) if by_column else rows, wanted)
+    return _with_listed_files(records, _files_by_id(document.get("images")))
 
 
 def _list_key(document: dict[str, Any], wanted: Wanted, place: str) -> str | None:
@@ -168,13 +169,25 @@ def _unwrapped(row: dict[str, Any], wanted: Wanted) -> dict[str, Any]:
     return inner[0] if inner and isinstance(inner[0], dict) and len(wanted) == 1 else row
 
 
-def _coco(records: Iterable[Record], images: object) -> list[Record]:
-    """Each image's longest caption, by image id."""
+def _files_by_id(images: object) -> dict[str, str]:
+    """The file of each entry in a document's list of images, if it names one."""
     listed = [one for one in images if isinstance(one, dict)] if isinstance(images, list) else []
-    files = {
+    return {
         str(one.get("id")): str(one.get("file_name") or file_among(one.values()).get("file", ""))
         for one in listed
     }
+
+
+def _with_listed_files(records: Iterable[Record], files: dict[str, str]) -> Iterator[Record]:
+    """A row with the id of a listed image is about that file, whatever the file is called."""
+    for record in records:
+        file = files.get(record.names.get("img_id", record.names.get("id", "")))
+        named = not file or record.names.keys() & FILE_COLUMNS
+        yield record if named else record._replace(names=record.names | {"file_name": str(file)})
+
+
+def _coco(records: Iterable[Record], files: dict[str, str]) -> list[Record]:
+    """Each image's longest caption, by image id."""
     best: dict[str, Record] = {}
     for place, cells, names in records:
         image = names.get("image_id", "")
