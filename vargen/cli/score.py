@@ -108,6 +108,7 @@ def score(
     listed = None if prompts is None else read_captions(prompts, column)
 
     from vargen import metrics
+    from vargen.metrics.pairing import spread_prompts
 
     # Every mistake that is cheap to find comes before the networks load and run.
     sources = [path for path in (images, reference) if path is not None]
@@ -130,11 +131,7 @@ def score(
             real = None if reference is None else scorer.read(reference)
             sample = scorer.read(images)
             if listed:  # the distances cover the images without a caption too
-                named = dict(zip(captioned.files, paired, strict=False))
-                given = paired if captioned.count == every.count else map(named.get, every.files)
-                pairs = zip(sample.prompts, given, strict=True)
-                known = [own or other for own, other in pairs]
-                sample = replace(sample, prompts=known, captioned=known != list(sample.prompts))
+                sample = sample.with_captions(spread_prompts(every, captioned, paired))
             if save_stats is not None:
                 metrics.save_statistics(sample, scorer.protocol, save_stats)
                 say(f"Saved the statistics to {save_stats}.")

@@ -78,13 +78,13 @@ def read_array(path: Path, key: str) -> np.ndarray:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def pack_prompts(prompts: Sequence[str | None]) -> np.ndarray | None:
-    """What to store under `PROMPTS_KEY`. An array of strings would pad each to the longest."""
-    return np.array(json.dumps(list(prompts)).encode()) if any(prompts) else None
+def pack_texts(texts: Sequence[str | None]) -> np.ndarray | None:
+    """Each image's prompt or seed, to store. An array of strings would pad all to the longest."""
+    return np.array(json.dumps(list(texts)).encode()) if any(texts) else None
 
 
-def read_prompts(path: Path, key: str = PROMPTS_KEY) -> list[str | None]:
-    """Each image's prompt, or other text under `key`, if the file records them."""
+def read_texts(path: Path, key: str) -> list[str | None]:
+    """What `pack_texts` stored under `key`, if anything."""
     if key not in array_headers(path):
         return []
     with reading(path):

@@ -90,6 +90,15 @@ def pair_captions(
     return images, _in_order(images, prompts, doubt)
 
 
+def spread_prompts(
+    images: ImageSet, captioned: ImageSet, prompts: Sequence[str]
+) -> Sequence[str | None]:
+    """The result of `pair_captions` as a prompt, or None, for every one of the images."""
+    if captioned.count == images.count:
+        return prompts
+    return list(map(dict(zip(captioned.files, prompts, strict=True)).get, images.files))
+
+
 def _is_reordered(cells: Sequence[str]) -> bool:
     """Whether cells count the rows, but out of order, as after a table or its keys were sorted."""
     found = [list(map(int, re.findall(r"[0-9]{1,100}", cell))) for cell in cells]

@@ -132,7 +132,7 @@ def _array_images(path: Path, headers: dict[str, arrays.Header]) -> ImageSet:
         )
     arrays.warn_of_batches(path, key)
     count, height, width, _ = shape
-    prompts = arrays.read_prompts(path)
+    prompts = arrays.read_texts(path, arrays.PROMPTS_KEY)
 
     def loaders() -> Iterator[Loader]:
         # np.load would hold all 10 GB of a 50,000-image file at once.
@@ -160,6 +160,6 @@ def write_adm_npz(images: ImageSet, path: Path) -> None:
                     raise VargenError(f"{images.name} mixes picture sizes. An .npz holds one size.")
                 file.write(image.tobytes())
                 prompts.append(recorded_prompt(image))
-        if (packed := arrays.pack_prompts(prompts)) is not None:
+        if (packed := arrays.pack_texts(prompts)) is not None:
             with archive.open(f"{arrays.PROMPTS_KEY}.npy", "w") as file:
                 np.save(file, packed)

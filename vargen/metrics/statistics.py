@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,9 +16,9 @@ from vargen.metrics.arrays import (
     PROMPTS_KEY,
     Header,
     array_headers,
-    pack_prompts,
+    pack_texts,
     read_array,
-    read_prompts,
+    read_texts,
     warn_of_batches,
 )
 from vargen.metrics.dinov2 import RELEASED_DIGESTS
@@ -74,6 +74,11 @@ class Statistics:
     captioned: bool = False
     seeds: Sequence[str | None] = ()
 
+    def with_captions(self, captions: Sequence[str | None]) -> Statistics:
+        """A copy in which the images that record no prompt have their captions."""
+        known = [own or given for own, given in zip(self.prompts, captions, strict=True)]
+        return replace(self, prompts=known, captioned=known != list(self.prompts))
+
     @cached_property
     def gaussian(self) -> Gaussian:
         """The stored Gaussian, or else the one that fits the features."""
@@ -99,9 +104,9 @@ def save_statistics(statistics: Statistics, protocol: Protocol, path: Path) -> N
         "sigma": statistics.gaussian.covariance,
         "samples": statistics.count,
         "feats": statistics.features,
-        PROMPTS_KEY: pack_prompts(statistics.prompts),
+        PROMPTS_KEY: pack_texts(statistics.prompts),
         _CAPTIONED_KEY: statistics.captioned or None,
-        _SEEDS_KEY: pack_prompts(statistics.seeds),
+        _SEEDS_KEY: pack_texts(statistics.seeds),
     }
     if (spatial := statistics.spatial) is not None:
         arrays |= {"mu_s": spatial.gaussian.mean, "sigma_s": spatial.gaussian.covariance}
@@ -162,7 +167,7 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
     second = None
     if spatial and {"mu_s", "sigma_s"} <= set(headers):
         second = Statistics(str(path), count, None, _read_gaussian(path, "mu_s", "sigma_s"))
-    prompts = read_prompts(path)
+    prompts = read_texts(path, PROMPTS_KEY)
     prompts = prompts if features is not None and len(prompts) == len(features) else []
     stored = Statistics(
         str(path),
@@ -172,7 +177,7 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
         spatial=second,
         prompts=prompts,
         captioned=_CAPTIONED_KEY in headers,
-        seeds=read_prompts(path, _SEEDS_KEY),
+        seeds=read_texts(path, _SEEDS_KEY),
     )
     return stored, protocol
 
