@@ -1,6 +1,7 @@
 """`vargen train` beside a second writer, a full disk, too little memory, and hand-written files."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,21 @@ def test_a_second_run_in_the_folder_is_refused_while_the_first_trains(vargen, da
     assert "Another vargen command" in refusals[0]
     with locked_folder(Path("model")):
         assert "Another vargen command" in vargen("train", data, *TRAIN, status=2).err
+
+
+def test_a_run_stops_if_its_folder_was_deleted_and_another_took_it(vargen, data, monkeypatch):
+    advance, second = Stage.advance, {}
+
+    def start_again(stage):
+        monkeypatch.setattr(Stage, "advance", advance)
+        shutil.rmtree("model")
+        vargen("train", data, *TRAIN, "--seed", 7)
+        second.update({path: path.read_bytes() for path in Path("model").iterdir()})
+        return advance(stage)
+
+    monkeypatch.setattr(Stage, "advance", start_again)
+    assert "deleted or replaced" in vargen("train", data, *TRAIN, status=2).err
+    assert {path: path.read_bytes() for path in Path("model").iterdir()} == second
 
 
 def test_a_killed_runs_scratch_file_is_removed_but_not_the_users(vargen, data):

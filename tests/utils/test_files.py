@@ -1,10 +1,11 @@
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from vargen.utils.errors import VargenError
-from vargen.utils.files import is_unused, locked_folder
+from vargen.utils.files import is_unused, locked_folder, write_bytes
 
 HOLD = """
 import pathlib, sys
@@ -29,6 +30,23 @@ def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path):
         (folder / "result").touch()
     assert [path.name for path in folder.iterdir()] == ["result"]
     assert not is_unused(folder)
+
+
+def test_a_moved_folder_is_made_again_until_another_writer_takes_it(tmp_path):
+    folder, pipes = tmp_path / "run", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with locked_folder(folder):
+        folder.rename(tmp_path / "snapshot")
+        for name in "ab":
+            write_bytes(folder / "images" / name, b"")
+        shutil.rmtree(folder)
+        second = subprocess.Popen([sys.executable, "-c", HOLD, folder], **pipes)
+        assert second.stdout.readline().strip() == b"held"
+        with pytest.raises(VargenError, match="deleted or replaced"):
+            write_bytes(folder / "images" / "c", b"")
+        write_bytes(tmp_path / "elsewhere", b"")
+    with second, pytest.raises(VargenError, match="Another vargen"), locked_folder(folder):
+        pass
+    assert not folder.exists()
 
 
 def test_a_refused_job_leaves_no_trace(tmp_path):
