@@ -10,8 +10,9 @@ import pytest
 from bench_kit import QUICK, files, no_figures  # noqa: F401
 from bs4 import BeautifulSoup
 from evaluation_kit import isolated, pictures, thumbnail_extractor  # noqa: F401
+from safetensors.torch import load_file, save_file
 
-from vargen import metrics
+from vargen import VargenPipeline, metrics
 from vargen.benchmark.report import plot
 from vargen.benchmark.report.curves import curves
 from vargen.benchmark.report.headline import headline
@@ -19,6 +20,7 @@ from vargen.benchmark.report.latex import escaped
 from vargen.benchmark.report.plot import figures
 from vargen.benchmark.report.writer import FILES, rebuild
 from vargen.benchmark.run import run_benchmark
+from vargen.models.catalog import BUNDLED
 from vargen.utils.errors import VargenError
 
 FIRST = Path(__file__).parents[1] / "released" / "files" / "run"
@@ -62,6 +64,17 @@ def test_runs_side_by_side_say_where_they_differ(tmp_path, scored):
         rebuild([scored, FIRST], scored)
     with pytest.raises(VargenError, match="no benchmark run"):
         rebuild([tmp_path / "both"], tmp_path / "again")
+
+
+def test_runs_side_by_side_notice_weights_that_differ_past_the_first_matrix(tmp_path):
+    model = shutil.copytree(BUNDLED / "mini", tmp_path / "model")
+    runs = [tmp_path / "before", tmp_path / "after"]
+    for run in runs:
+        run_benchmark(VargenPipeline.from_pretrained(model), replace(QUICK, methods=["ar"]), run)
+        weights = load_file(model / "model.safetensors")
+        weights["head.weight"] = 2 * weights["head.weight"]
+        save_file(weights, model / "model.safetensors")
+    assert list(rebuild(runs, tmp_path / "both")["differences"]) == ["Weight files"]
 
 
 def test_version_1_shows_what_it_lacks_and_drops_what_it_got_wrong(tmp_path, scored):

@@ -36,6 +36,9 @@ def side_by_side(manifests: Sequence[Manifest], reports: Sequence[Report]) -> Re
     titles = dict.fromkeys(title for lines in listed for title in lines)
     texts = {title: [lines.get(title, "none") for lines in listed] for title in titles}
     unlike = {title: each for title, each in texts.items() if len(set(each)) > 1}
+    files = [report["settings"].get("weight_files") for report in reports]  # older runs lack it
+    if "Weights" not in unlike and all(files) and len(set(files)) > 1:  # that is of one matrix
+        unlike["Weight files"] = files
     protocols = [report["protocol"] for report in reports if "distance" in report["protocol"]]
     protocol = {
         k: v for p in protocols[:1] for k, v in p.items() if all(q.get(k) == v for q in protocols)
@@ -46,7 +49,7 @@ def side_by_side(manifests: Sequence[Manifest], reports: Sequence[Report]) -> Re
     models = dict.fromkeys(report["settings"]["model"] for report in reports)
     notes = [WARNING.format(", ".join(unlike).lower())] * bool(unlike)
     own = any(one.get("reference") == OWN_REFERENCE for one in protocols)
-    if own and unlike.keys() & {"Model", "Weights", "Sampling"}:
+    if own and unlike.keys() & {"Model", "Weights", "Weight files", "Sampling"}:
         notes.append(UNLIKE_REFERENCES_NOTE)
     return {
         "format_version": reports[0]["format_version"],
