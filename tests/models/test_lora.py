@@ -1,6 +1,7 @@
 """LoRA adapters, against PEFT itself."""
 
 import copy
+import warnings
 
 import peft
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from small_families import save_family
 from test_janus import SPECIAL, folders, oracle  # noqa: F401 (fixtures)
 
-from vargen import VargenError
+from vargen import VargenError, VargenWarning
 from vargen.checkpoints import lora
 from vargen.checkpoints.lora import read_adapter
 from vargen.models.adapters import adapted
@@ -69,6 +70,22 @@ def test_merging_gives_the_model_that_peft_merges(oracle, folders, tmp_path, mon
     assert_same_model(ours, expected)
     assert not ours.weight_files  # so the int8 cache cannot hand it the base weights
     assert_same_model(adapted(ours, None), base)
+
+
+def test_layers_that_were_trained_whole_and_saved_apart_are_mentioned(oracle, folders, tmp_path):  # noqa: F811
+    tuned = train(copy.deepcopy(oracle), tmp_path, target_modules=["q_proj"])
+    base = load_model(folders["transformers"])
+
+    def load(trained):  # as LLaVA's trainer saves them
+        apart = {key: x.detach() for key, x in tuned.named_parameters() if trained in key}
+        torch.save(apart, tmp_path / "non_lora_trainables.bin")
+        adapted(base, read_adapter(tmp_path))
+
+    with warnings.catch_warnings(action="error"):
+        load("no layer")
+        load(".aligner.")  # of the vision tower, which drawing does not use
+    with pytest.warns(VargenWarning, match="non_lora_trainables.bin.*generation_head"):
+        load("generation_head")
 
 
 @pytest.mark.slow

@@ -7,7 +7,9 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from vargen.checkpoints.config_file import Settings
 from vargen.checkpoints.sources import locate
 from vargen.checkpoints.weight_files import InMemory, Weight
-from vargen.utils.errors import VargenError, quoted
+from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 from vargen.utils.files import read_json
 from vargen.utils.sampling import check_number
 
@@ -28,6 +30,7 @@ CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # With diffusers' names, whose files carry no such config.
 ADAPTER_FILES = (*WEIGHTS, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
+APART = "non_lora_trainables.bin"  # where LLaVA's trainer saves the layers that it trained whole
 BLOCK = 2**22  # elements merged at a time, in float64
 # A layer, and which of its tensors. A state dict that PEFT did not save has the adapter's name too.
 _KEY = re.compile(
@@ -78,6 +81,7 @@ class Adapter:
         source: The path or hub id that opens it again.
         digest: Of its tensors and the settings that act on them, whatever the file's format.
         scale: Multiplies each low-rank product.
+        apart: The names of the parameters in the `APART` beside it, which are not merged.
     """
 
     source: str
@@ -85,6 +89,7 @@ class Adapter:
     tensors: Mapping[str, Tensor]
     digest: str
     scale: float
+    apart: Sequence[str] = ()
 
     def merged(self, base: Checkpoint, stored_key: Callable[[str], str | None]) -> Checkpoint:
         """`base` with this adapter. It has no `files`, so no cache mistakes it for them.
@@ -105,6 +110,13 @@ class Adapter:
                 used = True
         if not used:
             raise self._misfit("it changes only layers that take no part in drawing")
+        if left := [name for name in self.apart if stored_key(name) is not None]:
+            warnings.warn(
+                f"{APART} lies beside the adapter {self.source}, and is not used: {some(left, 3)} "
+                "keep their base values. Merge both into the weights, and name that as the model.",
+                VargenWarning,
+                stacklevel=2,
+            )
         return Checkpoint(f"{base.source} with {self.source}", weights)
 
     def _merge(
@@ -172,7 +184,9 @@ def read_adapter(
     scale = check_number("The adapter's scale", scale, -100, 100)
     source = f"{source}/{weight_name}" if weight_name else str(source)
     folder, file = locate(source, access)
-    path = folder.optional(posixpath.join(posixpath.dirname(file or ""), CONFIG))
+    place = posixpath.dirname(file or "")
+    fresh = folder.at_hand(posixpath.join(place, CONFIG)) is None
+    path = folder.optional(posixpath.join(place, CONFIG))
     if path is None:
         raise VargenError(
             f"{folder.place} has no {CONFIG}, which tells an adapter's strength. Name the folder "
@@ -183,7 +197,11 @@ def read_adapter(
     if file in (None, CONFIG):
         file = next((name for name in WEIGHTS if folder.optional(name)), WEIGHTS[0])
     tensors = dict(open_checkpoint(folder.file(str(file))))
-    return Adapter(source, config, tensors, _digest(config.values, tensors), scale)
+    apart = []
+    with suppress(VargenError):  # it may be empty. The hub is asked only with a fresh download.
+        if found := (folder.optional if fresh else folder.at_hand)(posixpath.join(place, APART)):
+            apart = [key.removeprefix("base_model.model.") for key in open_checkpoint(found)]
+    return Adapter(source, config, tensors, _digest(config.values, tensors), scale, apart)
 
 
 def _check_variant(config: Settings) -> None:
