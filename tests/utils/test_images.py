@@ -1,3 +1,4 @@
+import base64
 import io
 import struct
 import warnings
@@ -261,3 +262,26 @@ def test_a_tiffs_colour_map_may_hold_eight_bits():
     narrow = data.replace(wide.tobytes(), (wide >> 8).tobytes())
     assert narrow != data
     assert read_image(narrow).tobytes() == image.convert("RGB").tobytes()
+
+
+# ImageMagick's JPEG 2000 of the yellows 0, 100, 250, 254 and 255 at 16 bits, and without the last.
+BRIGHTEST = base64.b64decode(
+    "AAAADGpQICANCocKAAAAFGZ0eXBqcDIgAAAAAGpwMiAAAAAtanAyaAAAABZpaGRyAAAABAAAAAUAAw8HAAAAAAAPY29s"
+    "cgEAAAAAABAAAADKanAyY/9P/1EALwAAAAAABQAAAAQAAAAAAAAAAAAAAAUAAAAEAAAAAAAAAAAAAw8BAQ8BAQ8BAf9S"
+    "AAwAAAABAQIEBAAB/1wACkCAiIiQiIiQ/2QAJQABQ3JlYXRlZCBieSBPcGVuSlBFRyB2ZXJzaW9uIDIuNS40/5AACgAA"
+    "AAAATAAB/5PP/DAUChn9Jbv/eMAwDEveWevPgMf+GAYAAzHXx/4YBgAJtn+Awf9AAcAJWDZ9ZN8fwf9AAcACd0kFtFhx"
+    "gP/Z"
+)
+DIMMER = base64.b64decode(
+    "/0//UQAvAAAAAAAEAAAABAAAAAAAAAAAAAAABAAAAAQAAAAAAAAAAAADDwEBDwEBDwEB/1IADAAAAAEBAgQEAAH/XAAK"
+    "QICIiJCIiJD/ZAAlAAFDcmVhdGVkIGJ5IE9wZW5KUEVHIHZlcnNpb24gMi41LjT/kAAKAAAAAABHAAH/k8f+DAYFeK/P"
+    "/DAMCYcLgM/8SAwCDk/f+MAYB3ifgMH/QAIACVbeFKXwvc/B/0ACAAJdRkZaR7t/gP/Z"
+)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_deep_jpeg_2000s_highlights_do_not_turn_black_unsaid():
+    assert read_image(DIMMER).getpixel((3, 0)) == (255, 255, 0)
+    read_image(saved(np.dstack([RAMP // 255 * 255] * 3), "JPEG2000"))
+    with pytest.warns(VargenWarning, match="highlights"):
+        read_image(BRIGHTEST)

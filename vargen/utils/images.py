@@ -135,6 +135,9 @@ def _load(file: IO[bytes], what: str, max_pixels: int, again: bool = False) -> I
         _check_size(image, what, max_pixels)
         _refuse_misread(image, file, what)
         _decode(image, what)
+        if image.format == "JPEG2000" and _has_wrapped_highlights(image, file):
+            message = f"The highlights of {what} may have turned black or clear, as Pillow misreads"
+            warnings.warn(f"{message} its deep colour. Save it as PNG.", VargenWarning, 2)
         if image.format == "TIFF" and getattr(image, "is_animated", False):
             message = f"Only the first page of {what} is read. Save each as a file of its own."
             warnings.warn(message, VargenWarning, 2)
@@ -159,6 +162,18 @@ def _refuse_misread(image: ImageFile.ImageFile, file: IO[bytes], what: str) -> N
         file.seek(12)  # the count of channels: each that Pillow passes over shifts the others
         if int.from_bytes(file.read(2)) > len(image.getbands()):
             raise VargenError(f"Cannot read {what}: it has extra channels. Save it as PNG.")
+
+
+def _has_wrapped_highlights(image: Image.Image, file: IO[bytes]) -> bool:
+    """Pillow rounds the top of a JPEG 2000's deep colour up to 256, which it stores as 0."""
+    file.seek(0)
+    depth = re.search(rb"(?:ihdr.{10}|\A\xffO\xffQ.{38})(.)", file.read(1024), re.DOTALL)
+    if not depth or ord(depth[1]) & 0x7F < 8 or len(image.getbands()) == 1:  # bits, less one
+        return False
+    samples = np.asarray(image)
+    zero, bright = samples == 0, samples >= 224
+    borders = (zero[:, 1:] & bright[:, :-1]) | (zero[:, :-1] & bright[:, 1:])
+    return bool(borders.any() or (image.mode.endswith("A") and zero[..., -1].all()))
 
 
 def _decode(image: Image.Image, what: str) -> None:
