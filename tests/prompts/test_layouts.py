@@ -191,3 +191,29 @@ def test_the_order_of_keys_does_not_choose_among_lists(read, order):
 def test_a_typed_header_in_a_plain_list_is_pointed_out(read, text):
     with pytest.warns(VargenWarning, match="header.*--column"):
         read("p.txt", text)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{0} a fox",
+        "{1}: a fox",
+        "{1:03}. a fox",
+        "Prompt {1}: a fox",
+        "img_{0},a fox",
+        "{1} - a fox",
+        "a fox|{0}.png",
+    ],
+)
+def test_a_lines_number_or_file_joins_no_prompt_unsaid(tmp_path, line):
+    (path := tmp_path / "p.txt").write_text("\n".join(line.format(n, n + 1) for n in (2, 0, 1)))
+    with pytest.warns(VargenWarning, match="file or id") as caught:
+        read_prompts(path)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("line", ["{} apples", "19{}0: a street", "{}:4 photo", "{}-storey house"])
+def test_prompts_may_count(tmp_path, line):
+    (path := tmp_path / "p.txt").write_text("\n".join(map(line.format, (1, 2, 3))))
+    assert len(read_prompts(path)) == 3

@@ -20,6 +20,8 @@ from vargen.utils.files import find_files, natural_order, user_path
 
 PROMPT_COLUMNS = ("prompt", "caption", "text", "prompts", "captions")
 _LEADING_FILE = re.compile(r"\s*(?:\S+\.(?:png|jpe?g|webp)\b|\d+[,|;]\D)", re.IGNORECASE)
+_TRAILING_FILE = re.compile(r"[,|;]\s*[^\s,|;]+\.(?:png|jpe?g|webp)$", re.IGNORECASE)
+_COUNTER = re.compile(r"(?:[A-Za-z]+[ _]#?)?([0-9]{1,9})([:.)] |[:,|;](?!\d)| - | )")
 _MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".py", ".xml", ".html", ".rtf")
 # The start of another format's file, or a dict, list, tuple or bytes as Python prints it.
 _MARKUP = re.compile(
@@ -103,14 +105,27 @@ def _file(source: str | Path, wanted: Wanted, column: str | None) -> Iterable[Re
     elif suffix in _MARKUP_SUFFIXES:
         message = f"Read each line of {name} as a prompt, markup included."
         warnings.warn(f"{message} Save it as plain text, CSV or JSON.", VargenWarning, 2)
-    elif all(_LEADING_FILE.match(line) for line in lines[:20] if line.strip()):
-        message = f"Read each line of {name} as a prompt, though they start with a file or id."
+    elif _are_named([line.strip() for line in lines if line.strip()]):
+        message = f"Read each line of {name} as a prompt, though they hold a file or id."
         warnings.warn(f"{message} To pair by it, add a header: file,caption.", VargenWarning, 2)
     elif odd := _left_by_a_table(lines):
         message = f"Took {quoted(odd)} in {name} for a prompt, though it is written as a table's"
         fix = "If the file is a column, save it as .csv under the header prompt."
         warnings.warn(f"{message} cell or header. {fix}", VargenWarning, 2)
     return (Record("", {"prompt": line}, {}) for line in lines if tidy_prompt(line))
+
+
+def _are_named(lines: list[str]) -> bool:
+    """Whether each line holds a file or id, or starts with a count such as "Prompt 1:"."""
+    if all(map(_LEADING_FILE.match, lines[:20])) or all(map(_TRAILING_FILE.search, lines[:20])):
+        return True
+    found = list(filter(None, map(_COUNTER.match, lines)))
+    if not len(found) == len(lines) > 2 or any(map(_MARKUP.match, lines)):  # that has its warning
+        return False
+    counts = sorted(int(one[1]) for one in found)
+    bare = any(one.groups() == ("1", " ") for one in found)
+    first = 0 if bare else min(counts[0], 1)  # "1 apple" and "2 apples" are prompts
+    return counts == list(range(first, first + len(lines)))
 
 
 def _left_by_a_table(lines: list[str]) -> str | None:
