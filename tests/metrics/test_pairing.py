@@ -291,3 +291,33 @@ def test_captions_find_their_files_through_a_list_of_images(pair, key):
 def test_a_count_out_of_order_is_seen_before_a_version(pair):
     with pytest.warns(VargenWarning, match="another order"):
         pair("0.png 1.png 2.png", "source,prompt\nreal_2_v2,C\nreal_0_v2,A\nreal_1_v2,B\n")
+
+
+@pytest.mark.parametrize("key", ["imageId", "photo_id", "image_index", "picture_id"])
+def test_a_captions_own_id_is_not_its_images(pair, key):
+    images = [{"id": 0, "file_name": "a.png"}, {"id": 1, "file_name": "z.png"}]
+    captions = [{"id": 0, key: 1, "caption": "Z"}, {"id": 1, key: 0, "caption": "A"}]
+    found = pair("a.png z.png", {"images": images, "annotations": captions})
+    assert found == {"a.png": "A", "z.png": "Z"}
+
+
+@pytest.mark.parametrize("images", [["1.png", "0.png"], [{"file": "1.png"}, {"file": "0.png"}]])
+def test_a_list_of_files_names_the_objects_beside_it(pair, images):
+    captions = [{"caption": "Z"}, {"caption": "A"}]
+    found = pair("0.png 1.png", {"images": images, "captions": captions})
+    assert found == {"0.png": "A", "1.png": "Z"}
+
+
+@pytest.mark.parametrize("files", ["003.png 007.png", "img_3.png img_7.png"])
+def test_a_file_column_may_have_lost_its_zeros(pair, files):
+    assert list(pair(files, "image,prompt\n7,Z\n3,A\n").values()) == ["A", "Z"]
+
+
+def test_pandas_index_does_not_beat_a_file_column_without_zeros(pair):
+    found = pair("000.png 001.png", ",file_name,prompt\n0,1,Z\n1,0,A\n")
+    assert found == {"000.png": "A", "001.png": "Z"}
+
+
+def test_a_file_column_of_numbers_may_fit_either_end_of_a_name(pair):
+    with pytest.warns(VargenWarning, match="the last would fit too"):
+        pair("0_1.png 1_0.png", "image,prompt\n0,A\n1,Z\n")

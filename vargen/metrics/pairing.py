@@ -160,7 +160,7 @@ def _best_claims(images: ImageSet, columns: dict[str, list[str]]) -> Claims:
         _warn(f"{by}, though {some(rivals)} would fit too. Name the right one file_name.")
     elif counts[column] and column not in _KNOWN and any([at] != x for at, x in claims.items()):
         _warn(f"{by}, not in order. If its numbers do not name the images, remove it.")
-    if counts[column] and len(ends := _numbers(images.files)) == 2:
+    if _are_numbers(columns[column]) and len(ends := _numbers(images.files)) == 2:
         first, last = (_match(replace(images, files=end), columns[column], _id) for end in ends)
         if claims == first != last and len(last) >= len(first):
             _warn(
@@ -213,7 +213,11 @@ def _id(name: str) -> Parts:
 def _claims(images: ImageSet, names: Sequence[str], column: str) -> Claims:
     if column in FILE_COLUMNS:
         # Images that were converted, or drawn after real ones, have another suffix.
-        return max(_match(images, names, _path), _match(images, names, _stem), key=len)
+        fits = [_match(images, names, _path), _match(images, names, _stem)]
+        if _are_numbers(names):  # pandas and Excel save 007 as 7
+            with suppress(VargenError):
+                fits.append(_claims(images, names, ""))
+        return max(fits, key=len)
     counted = _are_numbers(names)
     if counted and column not in _KNOWN and len(set(names)) < len(names):  # labels or sizes
         return {}

@@ -11,6 +11,7 @@ from typing import Any
 
 from vargen.prompts.records import (
     FILE_COLUMNS,
+    ID_COLUMNS,
     Record,
     Wanted,
     file_among,
@@ -26,6 +27,7 @@ Item = tuple[str, Any]  # a value, after its place in the file
 
 _SPACE = re.compile(r"(?:[\s,]|(?:#|//|```).*)*+")  # with comments and Markdown's fences
 _ID_OR_FILE = re.compile(r"(?=\D*\d)[\w./\\-]+|.*\.(?i:png|jpe?g|webp)")
+_IMAGE_ID = re.compile(r"(?:image|img|photo|picture)[ _-]?(?:id|idx|index)", re.IGNORECASE)
 _LISTS = ("prompts", "captions", "annotations")
 _MAX_DEPTH = 4
 _MAX_LISTED = 4  # a longer list in a row holds tokens or an embedding
@@ -166,7 +168,12 @@ def _names_entries(document: dict[str, Any], wanted: Wanted) -> bool:
 def _unwrapped(row: dict[str, Any], wanted: Wanted) -> dict[str, Any]:
     """In {"prompts": [{"prompt": ...}]} the column's cells are the rows."""
     inner = [list(row.values())[at] for at in matches(list(row), _LISTS)]
-    return inner[0] if inner and isinstance(inner[0], dict) and len(wanted) == 1 else row
+    if not (inner and isinstance(cell := inner[0], dict) and len(wanted) == 1):
+        return row
+    if matches(list(cell), (*FILE_COLUMNS, *ID_COLUMNS)) or any(map(_IMAGE_ID.fullmatch, cell)):
+        return cell
+    # It names no image, so the lists beside it may.
+    return (file_among(cell.values()) or file_among(row.values())) | cell
 
 
 def _files_by_id(images: object) -> dict[str, str]:
@@ -181,7 +188,9 @@ def _files_by_id(images: object) -> dict[str, str]:
 def _with_listed_files(records: Iterable[Record], files: dict[str, str]) -> Iterator[Record]:
     """A row with the id of a listed image is about that file, whatever the file is called."""
     for record in records:
-        file = files.get(record.names.get("img_id", record.names.get("id", "")))
+        keys = filter(_IMAGE_ID.fullmatch, (*ID_COLUMNS, *record.names))
+        key = next(filter(record.names.__contains__, keys), "id")  # beside those, id is its own
+        file = files.get(record.names.get(key, ""))
         named = not file or record.names.keys() & FILE_COLUMNS
         yield record if named else record._replace(names=record.names | {"file_name": str(file)})
 
