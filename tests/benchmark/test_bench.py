@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -24,12 +25,14 @@ from PIL import Image
 
 from vargen.benchmark import folder, generation
 from vargen.benchmark.plan import Plan
+from vargen.benchmark.ranks import Ranks
 from vargen.benchmark.report import plot
 from vargen.benchmark.report.summary import pareto_front
 from vargen.benchmark.run import run_benchmark
 from vargen.benchmark.variants import expand, row_titles
 from vargen.engine.graphs import Execution
 from vargen.metrics import open_images
+from vargen.utils.claims import WRITER_NAME
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.png import read_settings
 
@@ -299,3 +302,19 @@ def test_the_pareto_front_covers_every_row_and_holds_no_loser(points):
     front = [(row["gain"], row["cost"]) for row in pareto_front(rows, "gain", "cost")]
     assert all(any(g >= gain and c <= cost for g, c in front) for gain, cost in points)
     assert all(a == b or (a[0] < b[0] and a[1] < b[1]) for a, b in pairwise(front))
+
+
+def test_every_rank_stops_writing_in_a_folder_that_another_run_took(tmp_path, mini, monkeypatch):
+    class Follower(Ranks):
+        def agree(self, decide):
+            return decide()
+
+        def wait(self):
+            (tmp_path / WRITER_NAME).write_bytes(b"another's")
+
+    monkeypatch.setattr("vargen.benchmark.run.joined", lambda: nullcontext(Follower(1, 2)))
+    # The lock, and the claim that comes with it, belong to the leader's process.
+    monkeypatch.setattr("vargen.utils.files.claimed", lambda *_: nullcontext())
+    with pytest.raises(VargenError, match="deleted or replaced"):
+        run_benchmark(mini, QUICK, tmp_path)
+    assert not list(tmp_path.rglob("*.png"))

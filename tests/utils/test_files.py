@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from vargen.utils.claims import is_unused
 from vargen.utils.errors import VargenError
-from vargen.utils.files import is_unused, locked_folder, write_bytes
+from vargen.utils.files import locked_folder, write_bytes
 
 HOLD = """
 import pathlib, sys

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from vargen.benchmark.folder import FORMAT_VERSION, Record, RunStore, folder_name
+from vargen.utils.claims import is_unused
 from vargen.utils.errors import VargenError, VargenWarning, quoted
-from vargen.utils.files import check_version, is_unused, read_json, write_json
+from vargen.utils.files import check_version, read_json, write_json
 from vargen.utils.limits import MAX_IMAGES
 
 MANIFEST = "run.json"

@@ -26,6 +26,7 @@ from vargen.benchmark.variants import row_titles
 from vargen.metrics.features import Progress, no_progress
 from vargen.pipeline import VargenPipeline
 from vargen.runtime.drafts import draft_stamp
+from vargen.utils.claims import claimed
 from vargen.utils.errors import VargenError, VargenWarning, unknown
 from vargen.utils.files import locked_folder, user_path
 
@@ -46,7 +47,8 @@ def run_benchmark(
     with ExitStack() as held:
         with joined() as ranks:
             run = _Run(Generation(pipe, plan.checked()), root, ranks, progress)
-            ranks.agree(lambda: held.enter_context(locked_folder(root)))
+            token = ranks.agree(lambda: held.enter_context(locked_folder(root)))
+            held.enter_context(claimed(root, token))
             if ranks.agree(run.prepare) != run.identity:
                 raise VargenError(
                     f"Rank {ranks.index} has other settings than rank 0. Give all ranks one model, "

@@ -11,8 +11,9 @@ import typer
 
 from vargen.cli import options
 from vargen.cli.console import print_json, say, show
+from vargen.utils.claims import is_unused
 from vargen.utils.errors import VargenError
-from vargen.utils.files import check_writable, is_unused
+from vargen.utils.files import check_writable
 
 FOLDER = "vargen-doctor"
 

@@ -30,8 +30,9 @@ from vargen.runtime.progress import Progress
 from vargen.training.drafter_learner import Learner, training_dtype
 from vargen.training.drafter_samples import SampleSource, SampleStore
 from vargen.training.drafter_trial import FIRST_SEED, MAX_IMAGES, Result, compare_drafts
+from vargen.utils.claims import is_unused
 from vargen.utils.errors import VargenError
-from vargen.utils.files import check_version, is_unused, remove_scratch_files, write_bytes
+from vargen.utils.files import check_version, remove_scratch_files, write_bytes
 
 STATE_FILE, STATE_VERSION = "drafter-state.pt", 1
 SAMPLES_FOLDER = "samples"

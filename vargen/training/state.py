@@ -13,9 +13,10 @@ import torch
 
 from vargen.training.recipe import Recipe
 from vargen.training.terms_file import TERMS_FILE
+from vargen.utils.claims import is_unused
 from vargen.utils.devices import is_out_of_memory
 from vargen.utils.errors import VargenError
-from vargen.utils.files import check_version, is_unused, write_bytes
+from vargen.utils.files import check_version, write_bytes
 
 STATE_FILE = "training-state.pt"
 STATE_VERSION = 1

@@ -9,17 +9,14 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path, PurePath
 from typing import Any
 
+from vargen.utils.claims import WRITER_NAME, check_claim, claimed
 from vargen.utils.errors import VargenError
 
 MAX_NAME_BYTES = 80
 LOCK_NAME = ".vargen.lock"
-# Holds its writer's token. The lock's own file cannot, as every try for the lock may empty it.
-WRITER_NAME = ".vargen.writer"
-_claim: ContextVar[tuple[Path, bytes] | None] = ContextVar("claim", default=None)
 # macOS's metadata, Synology's thumbnails, and the recycle bins of Synology, QNAP and Windows.
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "#recycle", "@Recycle", "$RECYCLE.BIN"}
 
@@ -76,8 +73,8 @@ def check_writable(folder: Path) -> None:
 
 
 @contextmanager
-def locked_folder(folder: Path) -> Iterator[None]:
-    """Make a folder and be its only writer. A second writer is refused at once.
+def locked_folder(folder: Path) -> Iterator[bytes]:
+    """Make a folder and be its only writer, known by a token. A second one is refused at once.
 
     The system frees the lock of a killed process. Its hidden files then stay until the next use,
     so test for an empty folder with `is_unused`. A new folder that stays empty is removed again.
@@ -99,13 +96,12 @@ def locked_folder(folder: Path) -> Iterator[None]:
             "Wait for it to end, or choose another --output."
         ) from None
     mark, token = folder.absolute() / WRITER_NAME, secrets.token_bytes(8)
-    outer = _claim.set((mark, token))
     try:
         mark.unlink(missing_ok=True)
         mark.write_bytes(token)
-        yield
+        with claimed(folder, token):
+            yield token
     finally:
-        _claim.reset(outer)
         with suppress(OSError):  # while it is held, or the next writer's file might go instead
             if mark.read_bytes() in (token, b""):  # a full disk leaves it empty
                 mark.unlink()
@@ -116,28 +112,6 @@ def locked_folder(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-def _check_claim(path: Path) -> None:
-    """Refuse to write in a locked folder that is now another's. One that is only gone is remade."""
-    claim = _claim.get()
-    if claim is None or not path.absolute().is_relative_to(folder := claim[0].parent):
-        return
-    mark, token = claim
-    if not mark.exists() and is_unused(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError), mark.open("xb") as file:
-            file.write(token)
-    if not mark.exists() or mark.read_bytes() != token:
-        raise VargenError(
-            f"{folder} was deleted or replaced while this command was writing in it, and may now "
-            "be another run's. This one has stopped. Repeat it with another --output."
-        )
-
-
-def is_unused(folder: Path) -> bool:
-    """Whether a folder is missing, or holds only hidden files such as a lock or `.DS_Store`."""
-    return not folder.is_file() and all(path.name.startswith(".") for path in folder.glob("*"))
-
-
 @contextmanager
 def atomic_path(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """Yield a scratch path that becomes `path`, whole, if the block succeeds.
@@ -145,7 +119,7 @@ def atomic_path(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     Raises:
         FileExistsError: If `path` exists and `overwrite` is false.
     """
-    _check_claim(path)
+    check_claim(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{secrets.token_hex(6)}.part")
     try:
