@@ -321,3 +321,10 @@ def test_pandas_index_does_not_beat_a_file_column_without_zeros(pair):
 def test_a_file_column_of_numbers_may_fit_either_end_of_a_name(pair):
     with pytest.warns(VargenWarning, match="the last would fit too"):
         pair("0_1.png 1_0.png", "image,prompt\n0,A\n1,Z\n")
+
+
+@pytest.mark.parametrize("key", ["annotations", "captions", "prompts"])
+@pytest.mark.parametrize("beside", [{"images": ["1.png", "0.png"]}, {"id": [1, 0]}])
+def test_a_list_beside_any_list_of_objects_names_their_images(pair, key, beside):
+    document = beside | {key: [{"caption": "one"}, {"caption": "nought"}]}
+    assert pair("0.png 1.png", document) == {"0.png": "nought", "1.png": "one"}

@@ -57,9 +57,12 @@ def json_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
             warnings.warn(f"{message} For all, save the bare list.", VargenWarning, stacklevel=2)
         return iter(kept)
     table = {k: x for k, x in document.items() if type(x) is list and len(x) == len(listed)}
-    by_column = len(table) > 1 and has_all(list(table), wanted)
-    records = _records(_rows_of(table, wanted, place) if by_column else rows, wanted)
-    return _with_listed_files(records, _files_by_id(document.get("images")))
+    if len(table) > 1 and has_all(list(table), wanted):
+        rows = _rows_of(table, wanted, place)
+    elif len(table) > 1:
+        beside = ({k: x[n] for k, x in table.items()} for n in range(len(listed)))
+        rows = [(at, _with_siblings(item, next(beside), wanted)) for at, item in rows]
+    return _with_listed_files(_records(rows, wanted), _files_by_id(document.get("images")))
 
 
 def _list_key(document: dict[str, Any], wanted: Wanted, place: str) -> str | None:
@@ -170,10 +173,17 @@ def _unwrapped(row: dict[str, Any], wanted: Wanted) -> dict[str, Any]:
     inner = [list(row.values())[at] for at in matches(list(row), _LISTS)]
     if not (inner and isinstance(cell := inner[0], dict) and len(wanted) == 1):
         return row
+    return _with_siblings(cell, row, wanted)
+
+
+def _with_siblings(cell: Any, row: dict[str, Any], wanted: Wanted) -> Any:
+    """An object that names no image, with the items at its place in the lists beside its own."""
+    if not isinstance(cell, dict):
+        return cell
     if matches(list(cell), (*FILE_COLUMNS, *ID_COLUMNS)) or any(map(_IMAGE_ID.fullmatch, cell)):
         return cell
-    # It names no image, so the lists beside it may.
-    return (file_among(cell.values()) or file_among(row.values())) | cell
+    ids = {k: x for k, x in row.items() if type(x) in (str, int) and not has_all([k], wanted)}
+    return ids | (file_among(cell.values()) or file_among(row.values())) | cell
 
 
 def _files_by_id(images: object) -> dict[str, str]:
