@@ -150,12 +150,45 @@ def test_pythons_values_are_mentioned_however_they_are_laid_out(read, text):
 
 
 @pytest.mark.parametrize(
+    "cell",
+    [
+        "['a fox in snow'\n 'a red fox']",  # NumPy wraps an array: a list column from Parquet
+        "[{'generated_text': 'a fox'}]",  # transformers' image-to-text pipeline
+        "{'<CAPTION>': 'a fox'}",  # Florence-2
+        "[['a fox', 'a red fox']]",
+        "[np.str_('a fox'), np.str_('a red fox')]",
+        "('a fox', 'a red fox')",
+        "(0, 'a fox')",
+        'b"a fox\'s den"',
+        "3    a fox in the sn...\nName: caption, dtype: object",  # a selection, not its item
+    ],
+)
+def test_pythons_values_are_mentioned_in_a_cell(read, cell):
+    with pytest.warns(VargenWarning, match="as it stands"):
+        read('id,caption\n1,"{}"\n'.format(cell.replace('"', '""')))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'file_name caption\n2.png "a fox"\n1.png "an owl"\n',  # to_csv(sep=" ")
+        "file_name caption\n    2.png   a fox\n    1.png  an owl\n",  # to_string(index=False)
+        '"file" "caption"\n"2.png" "a fox"\n"1.png" "an owl"\n',  # R's write.table
+    ],
+)
+def test_a_header_does_not_hide_the_files_that_lines_start_with(read, text):
+    with pytest.warns(VargenWarning, match="hold a file or id"):
+        read(text, "p.txt")
+
+
+@pytest.mark.parametrize(
     "prompts",
     [
         ["1,000 cranes", "10,000 stars"],
         ["1, 2, 3 on a wall", "7; a poster"],
         ['"STOP", a sign', '"GO", a sign'],
         ["'STOP' beside 'GO'", "E = [mc2]", "[cat|dog]"],
+        ["('STOP' sign:1.2), ('GO')", "[['STOP' sign]]", "{'STOP'|'GO'} sign", "(2, 3) on a graph"],
     ],
 )
 def test_prompts_may_start_like_a_row_name_or_a_value(read, prompts):

@@ -19,14 +19,18 @@ from vargen.utils.errors import VargenError, VargenWarning, few_warnings, quoted
 from vargen.utils.files import find_files, natural_order, user_path
 
 PROMPT_COLUMNS = ("prompt", "caption", "text", "prompts", "captions")
-_LEADING_FILE = re.compile(r"\s*(?:\S+\.(?:png|jpe?g|webp)\b|\d+[,|;]\D)", re.IGNORECASE)
+_FILE = re.compile(r"\S+\.(?:png|jpe?g|webp)\b", re.IGNORECASE)
+_LEADING_FILE = re.compile(rf"\s*(?:{_FILE.pattern}|\d+[,|;]\D)", re.IGNORECASE)
 _TRAILING_FILE = re.compile(r"[,|;]\s*[^\s,|;]+\.(?:png|jpe?g|webp)$", re.IGNORECASE)
 _COUNTER = re.compile(r"(?:[A-Za-z]+[ _]#?)?([0-9]{1,9})([:.)] |[:,|;](?!\d)| - | )")
 _MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".py", ".xml", ".html", ".rtf")
 # The start of another format's file, or a dict, list, tuple or bytes as Python prints it.
 _MARKUP = re.compile(
-    r"""\{\\rtf|<(?i:!doctype|html|\?xml)|version https://git-lfs|\{'\w+': """
-    r"""|(?:\w+ *= *)?\[(?:['"].*['"][],])?$|'.*',$|\(['"].*['"],\)$|b'.*'$"""
+    r"""\{\\rtf|<(?i:!doctype|html|\?xml)|version https://git-lfs|\{'[^']+'[:,] """
+    r"""|(?:\w+ *= *)?\[(?:['"].*['"][],])?$|'.*',$|\(['"].*['"],\)$|b'.*'$|b".*"$"""
+    # The same when wrapped or nested, as a table's cell may hold them, and a pandas Series.
+    r"""|\[+(?:\{'|['"]|np\.str_\()(?s:.*)['")}]\]+$|\((?:\d+|'[^']*'|"[^"]*"), ['"].*['"]\)$"""
+    r"""|(?s:.*)\nName: .*, dtype: \w+$"""
     # Markdown's headings, lists and rules, comments, and the row names that R writes.
     r"""|#+ |(?:1[.)]|[-*•]) |[|:+ ]*[-=]{3}[-=|:+ ]*$|"1"\s"|""[,;]"|\|.*\|$"""
     # Missing values and totals, pandas' printed rows, escapes that were not undone, hidden breaks.
@@ -118,6 +122,8 @@ def _file(source: str | Path, wanted: Wanted, column: str | None) -> Iterable[Re
 def _are_named(lines: list[str]) -> bool:
     """Whether each line holds a file or id, or starts with a count such as "Prompt 1:"."""
     if all(map(_LEADING_FILE.match, lines[:20])) or all(map(_TRAILING_FILE.search, lines[:20])):
+        return True
+    if len(lines) > 2 and all(map(_FILE.match, lines[1:20])):  # under a header set by spaces
         return True
     found = list(filter(None, map(_COUNTER.match, lines)))
     if not len(found) == len(lines) > 2 or any(map(_MARKUP.match, lines)):  # that has its warning
