@@ -1,5 +1,6 @@
 import base64
 import io
+import os
 import struct
 import warnings
 import zlib
@@ -108,6 +109,23 @@ def test_bad_metadata_does_not_cost_the_pixels():
     ):
         assert np.array_equal(grey(data), RAMP)
     assert read_image(long).info["vargen"] == "kept"
+
+
+def test_a_png_that_ends_in_zeros_is_mentioned():
+    """A download that reserved its file's space and then stopped."""
+    y, x = np.mgrid[:96, :128]
+    data = saved(pixels := np.dstack([2 * x, 2 * y, x + y]).astype(np.uint8), "PNG")
+    with pytest.warns(VargenWarning, match="mine fail their checksum"):
+        image = read_image(data[: 2 * len(data) // 3].ljust(len(data), b"\0"), "mine")
+    assert not np.array_equal(image, pixels)
+
+
+def test_a_png_may_come_through_a_pipe():
+    reader, writer = os.pipe()
+    with os.fdopen(writer, "wb") as file:
+        file.write(saved(RAMP, "PNG"))
+    with os.fdopen(reader, "rb") as file:
+        assert np.array_equal(grey(file), RAMP)
 
 
 def test_the_pixel_limit_comes_before_decoding():

@@ -9,7 +9,7 @@ import re
 import struct
 import warnings
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path, PurePath
@@ -134,10 +134,16 @@ def _load(file: IO[bytes], what: str, max_pixels: int, again: bool = False) -> I
         image = Image.open(file, formats=_formats())
         _check_size(image, what, max_pixels)
         _refuse_misread(image, file, what)
+        # Unlike a pipe, Pillow's own stream can seek. Decoding closes it.
+        chunks = _chunks(image.fp) if image.format == "PNG" and image.fp else ()
+        damaged = any(kind == b"IDAT" and not sound for kind, _, sound in chunks)
         _decode(image, what)
         if image.format == "JPEG2000" and _has_wrapped_highlights(image, file):
             message = f"The highlights of {what} may have turned black or clear, as Pillow misreads"
             warnings.warn(f"{message} its deep colour. Save it as PNG.", VargenWarning, 2)
+        if damaged:
+            message = f"The pixels of {what} fail their checksum, so some may be wrong."
+            warnings.warn(f"{message} Copy the file again.", VargenWarning, 2)
         if image.format == "TIFF" and getattr(image, "is_animated", False):
             message = f"Only the first page of {what} is read. Save each as a file of its own."
             warnings.warn(message, VargenWarning, 2)
@@ -194,16 +200,24 @@ def _decode(image: Image.Image, what: str) -> None:
         warnings.warn(f"Nearly black: {message}. Rescale it.", VargenWarning, 2)
 
 
-def _without_bad_metadata(png: IO[bytes]) -> IO[bytes]:
-    """A PNG less the metadata that Pillow gives up on: chunks that are damaged or compressed."""
-    chunks, data, at = [_PNG], memoryview(png.read()), 0
+def _chunks(png: IO[bytes]) -> Iterator[tuple[bytes, memoryview, bool]]:
+    """Each chunk's kind and bytes, and whether its checksum fits. Pillow skips that of pixels."""
+    png.seek(len(_PNG))
+    data, at = memoryview(png.read()), 0
     while at + 12 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, at)
-        chunk, at = bytes(data[at : at + length + 12]), at + length + 12
-        sound = zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
-        if kind[:1].isupper() or kind == b"tRNS" or (sound and kind in (b"eXIf", b"tEXt")):
-            chunks.append(chunk)
-    return io.BytesIO(b"".join(chunks))
+        chunk, at = data[at : at + length + 12], at + length + 12
+        yield kind, chunk, zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
+
+
+def _without_bad_metadata(png: IO[bytes]) -> IO[bytes]:
+    """A PNG less the metadata that Pillow gives up on: chunks that are damaged or compressed."""
+    kept = (
+        chunk
+        for kind, chunk, sound in _chunks(png)
+        if kind[:1].isupper() or kind == b"tRNS" or (sound and kind in (b"eXIf", b"tEXt"))
+    )
+    return io.BytesIO(_PNG + b"".join(kept))
 
 
 def _as_shown(image: Image.Image, what: str) -> Image.Image:
