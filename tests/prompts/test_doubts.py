@@ -83,3 +83,11 @@ def test_a_line_break_in_the_first_column_is_mentioned(read, delimiter):
 def test_another_dialects_quotes_and_escapes_are_shown(read, cell):
     with pytest.warns(VargenWarning, match="as it stands"):
         read(f"id,prompt\n1,{cell}\n")
+
+
+@pytest.mark.parametrize(
+    "cell", ["tensor(207)", '"[{""role"": ""user""}]"', "<li>a fox</li>", "a fox\va cat"]
+)
+def test_what_a_program_printed_around_a_prompt_is_shown(read, cell):
+    with pytest.warns(VargenWarning, match="as it stands"):
+        read(f"id,prompt\n1,{cell}\n")

@@ -158,3 +158,10 @@ def test_names_that_count_frames_are_mentioned_and_digits_are_not(tmp_path):
     assert captions(tmp_path, dict.fromkeys(["3/3_001.png", "4/4_001.png"])) == ["3", "4"]
     with pytest.warns(VargenWarning, match="2 of 4 look like ids"):
         captions(tmp_path, dict.fromkeys(["apple/0_100.jpg", "pear/r_12_100.jpg"]))
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "1.txt"])
+def test_a_captioners_raw_output_is_mentioned(tmp_path, name):
+    head = "file_name,text\n1.png," * (name != "1.txt")
+    with pytest.warns(VargenWarning, match="generated_text.*as it stands"):
+        captions(tmp_path, {"1.png": None, name: head + "[{'generated_text': 'a fox'}]"})

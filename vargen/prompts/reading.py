@@ -11,6 +11,7 @@ from pathlib import Path
 
 from vargen.prompts.headers import find_header
 from vargen.prompts.json_files import is_json, json_records
+from vargen.prompts.markup import MARKUP, mention_markup
 from vargen.prompts.records import MissingColumnError, Record, Wanted, matches
 from vargen.prompts.rows import DELIMITERS, rows, widths_below
 from vargen.prompts.tables import table_records
@@ -24,21 +25,6 @@ _LEADING_FILE = re.compile(rf"\s*(?:{_FILE.pattern}|\d+[,|;]\D)", re.IGNORECASE)
 _TRAILING_FILE = re.compile(r"[,|;]\s*[^\s,|;]+\.(?:png|jpe?g|webp)$", re.IGNORECASE)
 _COUNTER = re.compile(r"(?:[A-Za-z]+[ _]#?)?([0-9]{1,9})([:.)] |[:,|;](?!\d)| - | )")
 _MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".py", ".xml", ".html", ".rtf")
-# The start of another format's file, or a dict, list, tuple or bytes as Python prints it.
-_MARKUP = re.compile(
-    r"""\{\\rtf|<(?i:!doctype|html|\?xml)|version https://git-lfs|\{'[^']+'[:,] """
-    r"""|(?:\w+ *= *)?\[(?:['"].*['"][],])?$|'.*',$|\(['"].*['"],\)$|b'.*'$|b".*"$"""
-    # The same when wrapped or nested, as a table's cell may hold them, and a pandas Series.
-    r"""|\[+(?:\{'|['"]|np\.str_\()(?s:.*)['")}]\]+$|\((?:\d+|'[^']*'|"[^"]*"), ['"].*['"]\)$"""
-    r"""|(?s:.*)\nName: .*, dtype: \w+$"""
-    # Markdown's headings, lists and rules, comments, and the row names that R writes.
-    r"""|#+ |(?:1[.)]|[-*•]) |[|:+ ]*[-=]{3}[-=|:+ ]*$|"1"\s"|""[,;]"|\|.*\|$"""
-    # Missing values and totals, pandas' printed rows, escapes that were not undone, hidden breaks.
-    r"""|(?:N/?A|<NA>|[nN]a[nN]|NULL|null|None|\\N|#N/A|#[A-Z]+[!?]|(?:Grand )?Total)$|0 {2,}\S"""
-    r"""|\(\d+ rows?(?: affected)?\)$|.*(?:\\(?:["|,n]|$)|[\u2028\u2029]|_x00[01][0-9A-F]_)"""
-    # A cell in single quotes, and Excel's way to keep one as text.
-    r"""|'(?:[^']|'')*+'$|=".*"$"""
-)
 # A cell in CSV's or JSON's quotes, or the first line of one.
 _QUOTED = re.compile(r'"(?:[^"\\]|""|\\.)*+(?:",?)?')
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -77,9 +63,7 @@ def read_captions(source: str | Path, column: str | None = None) -> list[Caption
     if not filled:
         fix = "Put each in a .txt file there" if is_folder else "Write one prompt a line"
         raise VargenError(f"{source_name(source)} holds no prompts. {fix}.")
-    if odd := next(filter(_MARKUP.match, (record.cells[""] for record in filled)), None):
-        message = f"Took {quoted(odd)} in {source_name(source)} for one prompt, as it stands."
-        warnings.warn(f"{message} If it is none, save plain text, CSV or JSON.", VargenWarning, 2)
+    mention_markup((record.cells[""] for record in filled), source_name(source))
     return [Caption(record.cells[""], record.names) for record in filled]
 
 
@@ -126,7 +110,7 @@ def _are_named(lines: list[str]) -> bool:
     if len(lines) > 2 and all(map(_FILE.match, lines[1:20])):  # under a header set by spaces
         return True
     found = list(filter(None, map(_COUNTER.match, lines)))
-    if not len(found) == len(lines) > 2 or any(map(_MARKUP.match, lines)):  # that has its warning
+    if not len(found) == len(lines) > 2 or any(map(MARKUP.match, lines)):  # that has its warning
         return False
     counts = sorted(int(one[1]) for one in found)
     bare = any(one.groups() == ("1", " ") for one in found)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from vargen.models.conditioning.words import Terms, Vocabulary, split_words
 from vargen.prompts import decode_text, read_columns
+from vargen.prompts.markup import mention_markup
 from vargen.training.corpus import MAX_CAPTION_WORDS
 from vargen.training.terms_file import TERMS_FILE, read_terms
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
@@ -49,6 +50,7 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
         for path in named(note.with_suffix("")):
             if path not in written:
                 written[path] = decode_text(note.read_bytes(), note)
+    mention_markup(map(str.strip, written.values()), folder)
     if not written:
         texts = (path for path in files if path.suffix.lower() in CAPTION_SUFFIXES)
         if unread := [path.name for path in texts if not _NO_CAPTIONS.fullmatch(path.stem)]:
