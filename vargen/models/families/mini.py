@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from vargen.models.transformer.core import CoreConfig
 from vargen.models.transformer.rotary import grid_rotations
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.patches import PatchTokenizer
-from vargen.utils.errors import VargenError
+from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import check_version, read_json, write_bytes, write_json
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
@@ -143,13 +144,21 @@ def save_folder(
     # What the ids of codes and of terms mean. A model and those that start from it share that.
     meanings = hashlib.sha256(tokenizer.codebook.cpu().half().numpy().tobytes())
     meanings.update(json.dumps(config.terms.names).encode())
-    stamp = {STAMP: meanings.hexdigest()[:16]}
+    # The words are trained with the transformer. One entry holds both, as several have no order.
+    words = b"".join(x.cpu().half().numpy().tobytes() for x in parts[WORDS_FILE].values())
+    stamp = {STAMP: f"{meanings.hexdigest()[:16]}-{hashlib.sha256(words).hexdigest()[:16]}"}
     for name, tensors in {WEIGHTS_FILE: weights, **parts, **(others or {})}.items():
         halves = {key: tensor.cpu().half().contiguous() for key, tensor in tensors.items()}
         write_bytes(folder / name, safetensors.torch.save(halves, stamp))
     header = {"model_type": MINI_TYPE, "format_version": FORMAT_VERSION}
     order = {"term_order": config.terms.names}  # a list, as JSON tools may reorder keys
     write_json(folder / CONFIG_FILE, header | dataclasses.asdict(config) | order)
+
+
+def _stamps(file: Checkpoint) -> tuple[str, str]:
+    """The digests that `save_folder` records, of the meanings and of the words; or empty."""
+    meanings, _, words = file.recorded.get(STAMP, "").partition("-")
+    return meanings, words
 
 
 class MiniModel(Adaptable):
@@ -173,7 +182,7 @@ class MiniModel(Adaptable):
         self.checkpoint.require(self.core.shapes() | tables)
         with torch.device("meta"):
             sketcher = Sketcher(len(config.terms.names), width, config.grid, config.map_channels)
-        self._stamp = checkpoint.recorded.get(STAMP)
+        self._stamp = _stamps(checkpoint)
         self.sketcher = self._companion(WORDS_FILE).fill(sketcher)
 
     @lazy
@@ -208,11 +217,21 @@ class MiniModel(Adaptable):
     def _companion(self, name: str) -> Checkpoint:
         """Another run's file may have the same shapes. Earlier releases stamped none."""
         file = open_checkpoint(self.shared.file(name))
-        if self._stamp and file.recorded.get(STAMP, self._stamp) != self._stamp:
+        pairs = zip(self._stamp, _stamps(file), strict=True)
+        other_run, other_words = (a and b and a != b for a, b in pairs)
+        if other_run:
             raise VargenError(
                 f"{file.source} and the transformer of {self.name} are from different runs, with "
                 "other codes or terms. Use the files that one `vargen train` wrote, or load the "
                 "model again if it has been replaced."
+            )
+        if other_words and name == WORDS_FILE:
+            warnings.warn(
+                f"{file.source} is from another step of training than the transformer of "
+                f"{self.name}, so their images are of neither step. Keep a snapshot as a copy of "
+                "the whole folder; if a run was killed while saving, resume it.",
+                VargenWarning,
+                stacklevel=2,
             )
         return file
 
