@@ -1,6 +1,7 @@
 """LoRA adapters, against PEFT itself."""
 
 import copy
+import json
 import warnings
 
 import peft
@@ -70,6 +71,24 @@ def test_merging_gives_the_model_that_peft_merges(oracle, folders, tmp_path, mon
     assert_same_model(ours, expected)
     assert not ours.weight_files  # so the int8 cache cannot hand it the base weights
     assert_same_model(adapted(ours, None), base)
+
+
+def test_a_pattern_that_sorted_keys_put_behind_a_wider_one_is_mentioned(oracle, folders, tmp_path):  # noqa: F811
+    base, path = load_model(folders["transformers"]), tmp_path / "adapter_config.json"
+    patterns = {"layers.0.mlp.down_proj": 32, "down_proj": 8}
+    train(copy.deepcopy(oracle), tmp_path, target_modules=["down_proj"], alpha_pattern=patterns)
+
+    def load(*pairs):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"alpha_pattern": dict(pairs)}))
+        adapted(base, read_adapter(tmp_path))
+
+    with warnings.catch_warnings(action="error"):
+        load(*patterns.items())
+        load(("0.mlp.down_proj", 32), ("down_proj", 8), ("up_proj", 4))  # sorted, to no harm
+        load(("down_proj", 8), ("layers.0.mlp.down_proj", 8))
+        load(("down_proj", 8), ("0.mlp.down_proj", 32))  # as it was written, and so trained
+    with pytest.warns(VargenWarning, match="alpha_pattern.*layers.0.mlp.down_proj"):
+        load(*sorted(patterns.items()))
 
 
 def test_layers_that_were_trained_whole_and_saved_apart_are_mentioned(oracle, folders, tmp_path):  # noqa: F811

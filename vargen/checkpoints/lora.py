@@ -8,7 +8,7 @@ import math
 import posixpath
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,6 +117,7 @@ class Adapter:
                 VargenWarning,
                 stacklevel=2,
             )
+        self._mention_shadowed(name for name, parts in layers.items() if parts)
         return Checkpoint(f"{base.source} with {self.source}", weights)
 
     def _merge(
@@ -153,12 +154,30 @@ class Adapter:
             self._check(layer, bias.shape, stored("bias").shape)
             weights[stem + "bias"] = _Merged(stored("bias"), torch.tensor([[factor]]), bias[None])
 
-    def _factor(self, layer: str, rank: int) -> float:
-        patterns = self.config.section("alpha_pattern")
+    def _patterns(self, layer: str) -> list[str]:
+        """The keys of `alpha_pattern` that match a layer. The first one counts."""
+        keys = self.config.section("alpha_pattern").values
         try:
-            own = [key for key in patterns.values if re.fullmatch(rf"(.*\.)?({key})", layer)]
+            return [key for key in keys if re.fullmatch(rf"(.*\.)?({key})", layer)]
         except re.error as error:
             raise self.config.invalid("alpha_pattern", "regular expressions as keys") from error
+
+    def _mention_shadowed(self, layers: Iterable[str]) -> None:
+        """PEFT used to sort the keys as it saved, which can put a pattern behind a wider one."""
+        alphas = self.config.section("alpha_pattern").values
+        matches = list(filter(None, map(self._patterns, layers)))
+        lost = {key for first, *rest in matches for key in rest if alphas[key] != alphas[first]}
+        if (lost := lost - {first for first, *_ in matches}) and list(alphas) == sorted(alphas):
+            warnings.warn(
+                f"In the alpha_pattern of {self.config.source}, an earlier key always overrules "
+                f"{some(sorted(lost), 3)}. The keys may have been sorted as they were saved, which "
+                "gives those layers a wrong strength. Put them in the order of the training.",
+                VargenWarning,
+                stacklevel=2,
+            )
+
+    def _factor(self, layer: str, rank: int) -> float:
+        patterns, own = self.config.section("alpha_pattern"), self._patterns(layer)
         alpha = patterns.number(own[0], 8.0) if own else self.config.number("lora_alpha", 8.0)
         return self.scale * alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
