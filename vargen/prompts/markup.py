@@ -23,7 +23,7 @@ MARKUP = re.compile(
     # A cell in single quotes, and Excel's way to keep one as text.
     r"""|'(?:[^']|'')*+'$|=".*"$"""
     # A tensor or an array, a chat's messages, and an element of HTML.
-    r"""|(?:tensor|array|np\.\w+)\(.*\)$|\[\{"|<(\w+)[^<>]*>.*</\1>$"""
+    r"""|(?:tensor|array|np\.\w+)\(.*\)$|\[\{"role"|<(\w+)[^<>]*>.*</\1>$"""
 )
 
 
