@@ -77,6 +77,13 @@ def test_runs_side_by_side_notice_weights_that_differ_past_the_first_matrix(tmp_
     assert list(rebuild(runs, tmp_path / "both")["differences"]) == ["Weight files"]
 
 
+def test_a_run_that_jq_saved_again_differs_in_nothing(tmp_path, scored):
+    path = shutil.copytree(scored, tmp_path / "copy") / "run.json"
+    record = json.loads(path.read_text(), parse_float=lambda x: json.loads(x.removesuffix(".0")))
+    path.write_text(json.dumps(record, sort_keys=True))
+    assert not rebuild([scored, path.parent], tmp_path / "both")["differences"]
+
+
 def test_version_1_shows_what_it_lacks_and_drops_what_it_got_wrong(tmp_path, scored):
     root = shutil.copytree(FIRST, tmp_path / "run")
     old = json.loads((root / "report.json").read_text())

@@ -36,6 +36,8 @@ def side_by_side(manifests: Sequence[Manifest], reports: Sequence[Report]) -> Re
     titles = dict.fromkeys(title for lines in listed for title in lines)
     texts = {title: [lines.get(title, "none") for lines in listed] for title in titles}
     unlike = {title: each for title, each in texts.items() if len(set(each)) > 1}
+    if all(_sampling(report) == _sampling(reports[0]) for report in reports):
+        unlike.pop("Sampling", None)  # jq writes 1.0 as 1, and may sort the keys
     files = [report["settings"].get("weight_files") for report in reports]  # older runs lack it
     if "Weights" not in unlike and all(files) and len(set(files)) > 1:  # that is of one matrix
         unlike["Weight files"] = files
@@ -76,3 +78,8 @@ def _digest(manifest: Manifest) -> str:
     """Of the distinct prompts in order, so that a longer run of the same ones agrees."""
     prompts = list(dict.fromkeys(manifest.settings["prompts"]))
     return "digest " + hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:8]
+
+
+def _sampling(report: Report) -> tuple[object, ...]:
+    settings, swept = report["settings"], [row["sampling"] for row in report["rows"]]
+    return settings["sampling"], settings.get("negative_prompt"), list(filter(None, swept))
