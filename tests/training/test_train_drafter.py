@@ -9,7 +9,7 @@ import torch
 from drafter_kit import save_untrained
 from toy import Toy
 
-from vargen import VargenError, VargenPipeline
+from vargen import VargenError, VargenPipeline, VargenWarning
 from vargen.models.catalog import CATALOG
 from vargen.models.random_models import build
 from vargen.training import drafter
@@ -108,3 +108,11 @@ def test_mistakes(vargen, tmp_path):
     assert "--minutes" in vargen("train-drafter", "-o", "new", "--minutes", 0, status=2).err
     assert "raster" in vargen("train-drafter", "-o", "new", "-m", "mini-lpd", status=2).err
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_training_state_does_not_pass_for_the_drafter(tmp_path):
+    run = toy_run(tmp_path, 2)
+    run.train(lambda: None, lambda: False)
+    method = f"exact:window=4,draft={tmp_path / drafter.STATE_FILE}"
+    with pytest.warns(VargenWarning, match="training state"):
+        run.pipe("a", method=method, seed=0, output_type="tokens")
