@@ -101,6 +101,39 @@ def test_the_digest_follows_what_has_no_dict_or_bytecode(plug_in, monkeypatch, c
     assert digest(2) == digest(2) != digest(3)
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def k():\n    from .config import K\n    return K",
+        "def k():\n    from . import config\n    return config.K",
+        "def k():\n    from my_package import config\n    return config.K",
+        "from . import config\ndef read(c):\n    return c.K\ndef k():\n    return read(config)",
+        "from . import config\ndef k():\n    return getattr(config, 'K')",
+        "import typing\nclass C(typing.NamedTuple):\n    def k(s): return 1.5\n"
+        "c = C()\ndef k():\n    return c.k()",
+        "class C(dict):\n    def k(self):\n        return 1.5\nc = C()\ndef k():\n    return c.k()",
+    ],
+)
+def test_the_digest_follows_late_imports_passed_modules_and_containers(tmp_path, monkeypatch, code):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    rule = RULE.replace("import my_helper", code).replace("my_helper.extra()", "k()")
+
+    def digest(old, new):
+        (package := tmp_path / new / "my_package").mkdir(parents=True)
+        for name, text in {"__init__": "", "config": "K = 1.5\nUNUSED = 7", "rule": rule}.items():
+            (package / f"{name}.py").write_text(text.replace(old, new))
+        monkeypatch.syspath_prepend(package.parent)
+        try:
+            load_plugin("my_package.rule")
+            return method_digest(parse_method("mine"))
+        finally:
+            METHODS.pop("mine", None)
+            for name in ("", ".config", ".rule"):
+                sys.modules.pop(f"my_package{name}", None)
+
+    assert digest("7", "7") == digest("7", "8") != digest("1.5", "1.6")
+
+
 def test_the_digest_follows_a_local_drafter(tmp_path):
     method, found = parse_method(f"exact:draft={tmp_path}"), set()
     frozen_embedding = bytes(2**21)

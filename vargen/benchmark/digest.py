@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dis
 import hashlib
-import importlib
 import inspect
 import sys
 import sysconfig
@@ -16,6 +15,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import chain
 from numbers import Number
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -38,7 +38,7 @@ def method_digest(method: Method) -> str | None:
     roots = [kind.build, *kind.others.values(), *kind.parts, PROPOSERS.get(draft)]
     walk = _Walk({_package(getattr(root, "func", root)) for root in roots if root})
     parts = [str(part) for root in roots for part in walk.parts(root)]
-    parts = parts if walk.found else []
+    parts = [*parts, *map(str, walk.remaining_parts())] if walk.found else []
     if draft and draft not in PROPOSERS and (path := user_path(draft)).exists():
         parts += map(_file_hash, find_files(path) if path.is_dir() else [path])
     return _hash(repr(parts).encode()) if parts else None
@@ -67,6 +67,8 @@ class _Walk:
     def __init__(self, packages: set[str]) -> None:
         self.packages, self.found = packages, False
         self._seen: dict[tuple[int, tuple[str, ...]], object] = {}
+        self._texts: set[str] = set()
+        self._unread: dict[ModuleType, dict[str, Any]] = {}  # the members not described yet
 
     def _is_own(self, value: Any) -> bool:
         package = _package(value)
@@ -79,12 +81,23 @@ class _Walk:
     def parts(self, value: Any, names: tuple[str, ...] = ()) -> Iterator[object]:
         """`names` are those that the code which refers to `value` mentions."""
         if isinstance(value, _PLAIN):
+            self._texts.update([value] if isinstance(value, str) else [])
             yield repr(value)
         elif (key := (id(value), names if inspect.ismodule(value) else ())) not in self._seen:
             self._seen[key] = value  # held, so that no later object takes its id
             yield getattr(value, "__qualname__", type(value).__qualname__)
             for inner in self._contents(value, names):
                 yield from self.parts(inner, _names(value) or names)
+
+    def remaining_parts(self) -> Iterator[object]:
+        """A module may be handed on, as in `self.config = config`, and read by any other code."""
+        while late := [
+            unread.pop(name)
+            for unread in self._unread.values()
+            for name in sorted(unread.keys() & self._texts)
+        ]:
+            for value in late:
+                yield from self.parts(value)
 
     def _contents(self, value: Any, names: tuple[str, ...]) -> list[Any]:
         match value:
@@ -95,9 +108,9 @@ class _Walk:
             case set() | frozenset():
                 return sorted(text for text in map(repr, value) if " at 0x" not in text)
             case list() | tuple():
-                return list(value)
+                return [*value, *filter(self._is_own, [type(value)])]
             case Mapping():
-                return [part for item in value.items() for part in item]
+                return [*chain(*value.items()), *filter(self._is_own, [type(value)])]
             case partial():
                 return [value.func, *value.args, value.keywords]
             case MethodType():
@@ -121,7 +134,9 @@ class _Walk:
         self.found = True
         members = dict(getattr(value, "__dict__", {}))
         if isinstance(value, ModuleType):
-            return [members[name] for name in names if name in members]
+            public = {k: x for k, x in members.items() if not k.startswith("__")}
+            unread = self._unread.setdefault(value, public)
+            return [unread.pop(name, members[name]) for name in names if name in members]
         if isinstance(value, type):  # pydantic takes the defaults out of a class
             members |= {k: x.default for k, x in members.get("__pydantic_fields__", {}).items()}
         else:
@@ -141,12 +156,15 @@ class _Walk:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # not assigned yet
                 found.append(cell.cell_contents)
-        for step in _instructions(function.__code__):
+        steps = [one for one in _instructions(function.__code__) if one.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 found.append(function.__globals__.get(step.argval))
-            elif step.opname == "IMPORT_NAME" and step.argval:
+            elif step.opname == "IMPORT_NAME":
+                # With any list of names, __import__ returns the module itself and not its package.
+                level, listed = steps[at - 2].argval, steps[at - 1].argval or ("__name__",)
                 with suppress(ImportError):
-                    found.append(importlib.import_module(step.argval))
+                    found.append(__import__(step.argval, function.__globals__, {}, listed, level))
         return found
 
     def _is_own_code(self, function: FunctionType) -> bool:
