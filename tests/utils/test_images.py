@@ -224,6 +224,27 @@ def test_wide_colour_in_planes_is_refused_and_not_garbled():
         read_image(wide_tiff(WIDE * 257, planar=True))
 
 
+def deflated_tiff(*planes):
+    """Big-endian, as Java's writers have it. A second plane is alpha."""
+    strips, count = [zlib.compress(plane.tobytes()) for plane in planes], len(planes)
+    tags, kind = TiffImagePlugin.ImageFileDirectory_v2(prefix=b"MM"), planes[0].dtype
+    tags.update({256: RAMP.shape[1], 257: len(RAMP), 258: (8 * kind.itemsize,) * count, 259: 8})
+    tags.update({262: 1, 273: (0, len(strips[0]))[:count], 279: tuple(map(len, strips))})
+    tags.update({277: count, 284: count, 339: (" uif".index(kind.kind),) * count})
+    tags.update({338: (2,)} if count > 1 else {})
+    return b"MM\0*\0\0\0\x08" + tags.tobytes(8) + b"".join(strips)
+
+
+@pytest.mark.parametrize("kind", [">f4", ">i4", ">i2"])
+def test_a_compressed_big_endian_tiff_keeps_its_values(kind):
+    assert np.array_equal(grey(deflated_tiff(RAMP.astype(kind))), RAMP)
+
+
+def test_grey_with_alpha_in_a_plane_does_not_turn_white():
+    with pytest.warns(VargenWarning, match="transparency"):
+        assert np.array_equal(grey(deflated_tiff(RAMP, np.full_like(RAMP, 255))), RAMP)
+
+
 @pytest.mark.parametrize("samples", [RAMP.astype(np.uint16) * 257, RAMP / np.float32(255)])
 def test_a_wide_tiff_whose_zero_is_white(samples):
     assert np.array_equal(grey(saved(samples, "TIFF", tiffinfo={262: 0})), 255 - RAMP)

@@ -44,6 +44,8 @@ _TURNS = {
 _APPLIED = ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif", "transparency")
 # What Pillow's decoders raise on a damaged file.
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, RuntimeError)
+# libtiff returns samples in the machine's byte order, and Pillow would swap these once more.
+_NATIVE_ORDER = {"F;32BF": "F;32NF", "I;32BS": "I;32NS", "I;16BS": "I;16NS"}
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 
@@ -194,7 +196,16 @@ def _decode(image: Image.Image, what: str) -> None:
         raise VargenError(
             f"Cannot read {what}: it holds 16-bit colour in separate planes. Save it as PNG."
         )
+    libtiff = bool(tiles) and tiles[0][0] == "libtiff"
+    if libtiff and (native := _NATIVE_ORDER.get(tiles[0][3][0])):
+        make = getattr(tiles[0], "_make", tuple)  # Pillow 10 has plain tuples
+        tiles[0] = make([*tiles[0][:3], (native, *tiles[0][3][1:])])
     image.load()  # a TIFF turns itself upright here, and then no longer asks to be turned
+    planar = libtiff and tags.get(ExifTags.Base.PlanarConfiguration) == 2
+    if planar and image.mode in ("LA", "PA") and not image.getchannel("A").getbbox():
+        image.putalpha(255)
+        message = f"The transparency of {what} is ignored, as Pillow misreads its separate plane."
+        warnings.warn(f"{message} Save it as PNG.", VargenWarning, 2)
     if wide and np.asarray(image.convert("RGB")).max() <= 4096 // 256:
         message = f"{what} has 16 bits a channel, but uses at most 12 of them"
         warnings.warn(f"Nearly black: {message}. Rescale it.", VargenWarning, 2)
