@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from vargen.utils.errors import VargenError, VargenWarning
-from vargen.utils.images import find_images, read_image, read_mask
+from vargen.utils.image_files import find_images
+from vargen.utils.images import read_image, read_mask
 
 RAMP = np.tile(np.arange(0, 256, 17, dtype=np.uint8), (6, 1))
 

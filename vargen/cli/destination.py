@@ -20,7 +20,7 @@ class Destination:
     """`--output`: a folder, or a file by its image or video suffix. Checked before any work."""
 
     def __init__(self, output: Path, count: int, overwrite: bool, clips: bool = False) -> None:
-        from vargen.utils.images import IMAGE_SUFFIXES
+        from vargen.utils.image_files import IMAGE_SUFFIXES
         from vargen.utils.png import file_format
         from vargen.utils.video import VIDEO_SUFFIXES, load_av, video_suffix
 

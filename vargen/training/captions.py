@@ -18,7 +18,7 @@ from vargen.training.corpus import MAX_CAPTION_WORDS
 from vargen.training.terms_file import TERMS_FILE, read_terms
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 from vargen.utils.files import find_files
-from vargen.utils.images import find_images
+from vargen.utils.image_files import find_images
 
 MAX_TERMS = 4096
 TABLES = {

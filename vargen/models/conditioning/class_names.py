@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from vargen.prompts import decode_text
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 from vargen.utils.files import is_hidden, user_path
-from vargen.utils.images import IMAGE_SUFFIXES
+from vargen.utils.image_files import IMAGE_SUFFIXES
 
 MAX_BYTES = 16_000_000
 _HEADING = re.compile(
