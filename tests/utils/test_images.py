@@ -225,14 +225,14 @@ def test_wide_colour_in_planes_is_refused_and_not_garbled():
         read_image(wide_tiff(WIDE * 257, planar=True))
 
 
-def deflated_tiff(*planes):
-    """Big-endian, as Java's writers have it. A second plane is alpha."""
+def deflated_tiff(*planes, extra=2):
+    """Big-endian, as Java's writers have it. A second plane is alpha, unless `extra` is 0."""
     strips, count = [zlib.compress(plane.tobytes()) for plane in planes], len(planes)
     tags, kind = TiffImagePlugin.ImageFileDirectory_v2(prefix=b"MM"), planes[0].dtype
     tags.update({256: RAMP.shape[1], 257: len(RAMP), 258: (8 * kind.itemsize,) * count, 259: 8})
     tags.update({262: 1, 273: (0, len(strips[0]))[:count], 279: tuple(map(len, strips))})
     tags.update({277: count, 284: count, 339: (" uif".index(kind.kind),) * count})
-    tags.update({338: (2,)} if count > 1 else {})
+    tags.update({338: (extra,)} if count > 1 else {})
     return b"MM\0*\0\0\0\x08" + tags.tobytes(8) + b"".join(strips)
 
 
@@ -255,6 +255,17 @@ def test_a_tiffs_other_pages_are_mentioned():
     channels = saved(RAMP, "TIFF", save_all=True, append_images=[Image.fromarray(~RAMP)] * 2)
     with pytest.warns(VargenWarning, match="first page"):
         assert np.array_equal(grey(channels), RAMP)
+
+
+def test_an_imagej_stack_under_one_header_is_mentioned():
+    with pytest.warns(VargenWarning, match="first page"):
+        read_image(saved(RAMP, "TIFF", description="ImageJ=1.54f\nimages=3\nchannels=3\n"))
+
+
+def test_a_grey_tiffs_other_bands_are_not_dropped_unsaid():
+    # Older versions of Pillow refuse the file.
+    with warnings.catch_warnings(action="error"), pytest.raises((VargenWarning, VargenError)):
+        read_image(deflated_tiff(RAMP, ~RAMP, extra=0))
 
 
 def fits(samples):

@@ -57,9 +57,9 @@ def load_file(file: IO[bytes], what: str, max_pixels: int, again: bool = False) 
         if damaged:
             message = f"The pixels of {what} fail their checksum, so some may be wrong."
             warnings.warn(f"{message} Copy the file again.", VargenWarning, 2)
-        if image.format == "TIFF" and getattr(image, "is_animated", False):
-            message = f"Only the first page of {what} is read. Save each as a file of its own."
-            warnings.warn(message, VargenWarning, 2)
+        if image.format == "TIFF" and _has_more_planes(image):
+            message = f"Only the first page or band of {what} is read."
+            warnings.warn(f"{message} Save each as a file of its own.", VargenWarning, 2)
         return image
     except VargenError:
         raise
@@ -81,6 +81,14 @@ def _refuse_misread(image: ImageFile.ImageFile, file: IO[bytes], what: str) -> N
         file.seek(12)  # the count of channels: each that Pillow passes over shifts the others
         if int.from_bytes(file.read(2)) > len(image.getbands()):
             raise VargenError(f"Cannot read {what}: it has extra channels. Save it as PNG.")
+
+
+def _has_more_planes(tiff: Image.Image) -> bool:
+    """Whether it has further pages, a grey image's other bands, or the rest of ImageJ's stack."""
+    tags = getattr(tiff, "tag_v2", {})
+    bands = len(tiff.getbands()) == 1 < tags.get(ExifTags.Base.SamplesPerPixel, 1)
+    stack = re.match(r"ImageJ=.*\nimages=(?!1\b)", str(tags.get(ExifTags.Base.ImageDescription)))
+    return bool(getattr(tiff, "is_animated", False) or bands or stack)
 
 
 def _has_wrapped_highlights(image: Image.Image, file: IO[bytes]) -> bool:
