@@ -328,3 +328,23 @@ def test_a_file_column_of_numbers_may_fit_either_end_of_a_name(pair):
 def test_a_list_beside_any_list_of_objects_names_their_images(pair, key, beside):
     document = beside | {key: [{"caption": "one"}, {"caption": "nought"}]}
     assert pair("0.png 1.png", document) == {"0.png": "nought", "1.png": "one"}
+
+
+def test_an_exact_name_takes_no_image_of_another_suffix(pair):
+    with pytest.warns(VargenWarning, match=r"Left out 2 of the images.*'a\.jpg'"):
+        found = pair("a.jpg a.png z.jpg z.png", "file_name,text\nz.png,Z\na.png,A")
+    assert found == {"a.png": "A", "z.png": "Z"}
+
+
+def test_an_exact_name_beats_a_longer_caption_of_another_suffix(pair):
+    with pytest.warns(VargenWarning, match="Left out 1 of the captions"):
+        assert pair("a.png", "file_name,text\na.jpg,ZZ\na.png,A") == {"a.png": "A"}
+
+
+@pytest.mark.parametrize(
+    "captions", ["id,text\nz,Z\na,A", "file_name,text\nz.jpg,Z\na.jpg,A", {"1": "A", "2": "Z"}]
+)
+def test_images_that_differ_in_suffix_share_no_caption_unsaid(pair, captions):
+    files = "a.jpg a.png z.png" if isinstance(captions, str) else "1.jpg 1.png 2.png"
+    with pytest.warns(VargenWarning, match=r"share a caption.*'[a1]\.jpg', '[a1]\.png'"):
+        assert len(pair(files, captions)) == 3

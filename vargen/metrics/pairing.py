@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -217,7 +217,7 @@ def _claims(images: ImageSet, names: Sequence[str], column: str) -> Claims:
         if _are_numbers(names):  # pandas and Excel save 007 as 7
             with suppress(VargenError):
                 fits.append(_claims(images, names, ""))
-        return max(fits, key=len)
+        return max(fits, key=lambda fit: len({ats[0] for ats in fit.values()}))
     counted = _are_numbers(names)
     if counted and column not in _KNOWN and len(set(names)) < len(names):  # labels or sizes
         return {}
@@ -274,6 +274,10 @@ def _remark(images: ImageSet, names: Sequence[str], claims: Claims, longest: boo
         _warn(f"Left out {len(idle):,} of the captions, whose images are missing: {some(idle)}.")
     if longest and (many := [images.files[at] for at, ats in claims.items() if len(ats) > 1]):
         _warn(f"Of several captions for one image, the longest is used: {some(many)}.")
+    takers = Counter(ats[0] for ats in claims.values())
+    if twins := [images.files[at] for at, ats in claims.items() if takers[ats[0]] > 1]:
+        fix = "If some are masks or originals, move those away."
+        _warn(f"Images whose names are alike share a caption: {some(twins)}. {fix}")
 
 
 def _warn(message: str) -> None:
