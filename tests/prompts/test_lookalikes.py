@@ -248,3 +248,39 @@ def test_a_line_that_is_no_row_gives_no_prompt_unsaid(read, text):
 )
 def test_unusual_ids_are_clean(read, text):
     assert read(text) == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"question_id": x, "prompt": "Describe it.", "text": x} for x in ("cat", "dog")],  # LLaVA
+        "file,Prompt,Caption\n1.png,Describe it.,cat\n2.png,Describe it.,dog\n",
+    ],
+)
+def test_a_captioners_instruction_is_not_every_prompt_unsaid(read, content):
+    with pytest.warns(VargenWarning, match="same prompt.*--column (text|Caption)"):
+        assert read(content) == ["Describe it."] * 2
+
+
+def test_one_prompt_at_several_seeds_is_clean(read):
+    assert read("prompt,seed,text\ncat,1,x\ncat,2,x\n") == ["cat", "cat"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Here are two prompts:\n\na cat\na dog\n",
+        "   prompt  seed\na red fox     7\n    a cat     8\n",  # pandas' to_string
+        "┌────────┐\n│ prompt │\n│ a cat  │\n└────────┘\n",  # DuckDB and Polars
+        "a cat\nNegative prompt: blurry\n",
+        "a cat\nSteps: 20, Sampler: Euler a, CFG scale: 7\n",
+    ],
+)
+def test_what_a_program_printed_around_prompts_is_mentioned(read, text):
+    with pytest.warns(VargenWarning, match="a prompt|one prompt"):
+        read(text, "p.txt")
+
+
+@pytest.mark.parametrize("text", ["neon  text\na cat", "a photo of:\na sketch of:", "Steps: 3"])
+def test_prompts_that_resemble_such_output_are_clean(read, text):
+    assert read(text, "p.txt") == text.split("\n")

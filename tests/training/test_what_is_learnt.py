@@ -68,7 +68,7 @@ def test_a_file_that_may_hold_the_captions_is_mentioned(tmp_path, name):
 @pytest.mark.filterwarnings("error::vargen.VargenWarning")
 def test_names_that_are_ids_are_mentioned(tmp_path):
     captions(tmp_path, dict.fromkeys(["red_rose_12.png", "3d car.png", "roses/IMG_1.png"]))
-    with pytest.warns(VargenWarning, match="3 of 6 look like ids, such as '10090 d02c613f m'"):
+    with pytest.warns(VargenWarning, match="3 of 6 look like ids.* such as '10090 d02c613f m'"):
         names = ["IMG_20200101_1234.jpg", "n0123_45.JPEG", "10090_d02c613f_m.jpg"]
         captions(tmp_path, dict.fromkeys(f"roses/{name}" for name in names))
 
@@ -178,3 +178,21 @@ def test_a_captioners_raw_output_is_mentioned(tmp_path, name):
     head = "file_name,text\n1.png," * (name != "1.txt")
     with pytest.warns(VargenWarning, match="generated_text.*as it stands"):
         captions(tmp_path, {"1.png": None, name: head + "[{'generated_text': 'a fox'}]"})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a fox\nNegative prompt: dog\nSteps: 20, Sampler: Euler a, Seed: 1",  # AUTOMATIC1111
+        "0 0.5 0.5 0.25 0.31\n1 0.2 0.4 0.1 0.1\n",  # YOLO
+    ],
+)
+def test_a_text_file_of_settings_or_boxes_is_no_caption_unsaid(tmp_path, text):
+    with pytest.warns(VargenWarning, match="as it stands"):
+        captions(tmp_path, {"1.png": None, "1.txt": text})
+
+
+def test_a_browsers_default_names_are_mentioned(tmp_path):
+    names = [f"{x}/{name}.png" for x in ("apple", "pear") for name in ("download (1)", "images")]
+    with pytest.warns(VargenWarning, match="4 of 4 look like ids or defaults"):
+        captions(tmp_path, dict.fromkeys(names))

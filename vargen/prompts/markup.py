@@ -24,6 +24,8 @@ MARKUP = re.compile(
     r"""|'(?:[^']|'')*+'$|=".*"$"""
     # A tensor or an array, a chat's messages, and an element of HTML.
     r"""|(?:tensor|array|np\.\w+)\(.*\)$|\[\{"role"|<(\w+)[^<>]*>.*</\1>$"""
+    # A table's drawn frame, the settings that AUTOMATIC1111 saves with an image, and YOLO's boxes.
+    r"""|[┌┏╭╔][─━═]|(?s:.*\s)?(?:Negative prompt: |Steps: \d+, Sampler: )|\d+(?: [01]\.\d+){4}"""
 )
 
 

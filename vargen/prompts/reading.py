@@ -64,6 +64,8 @@ def read_captions(source: str | Path, column: str | None = None) -> list[Caption
         fix = "Put each in a .txt file there" if is_folder else "Write one prompt a line"
         raise VargenError(f"{source_name(source)} holds no prompts. {fix}.")
     mention_markup((record.cells[""] for record in filled), source_name(source))
+    if column is None:
+        _mention_instruction(filled, source_name(source))
     return [Caption(record.cells[""], record.names) for record in filled]
 
 
@@ -75,6 +77,18 @@ def read_columns(path: Path, wanted: Wanted) -> list[dict[str, str]]:
         return [record.cells for record in _filled(read(text, wanted, path))]
     except MissingColumnError as error:
         raise VargenError(f"{error} Rename the column.") from error
+
+
+def _mention_instruction(records: list[Record], name: str) -> None:
+    """A captioner such as LLaVA saves its instruction as `prompt`, beside each answer."""
+    if len({record.cells[""] for record in records}) > 1:
+        return
+    for other in (key for key in records[0].names if matches([key], PROMPT_COLUMNS)):
+        if len({record.names.get(other) for record in records}) > 1:
+            message = f"All rows of {name} have the same prompt, {quoted(records[0].cells[''])}."
+            fix = f"If that is a captioner's instruction, pass --column {other}."
+            warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=3)
+            return
 
 
 def _file(source: str | Path, wanted: Wanted, column: str | None) -> Iterable[Record]:
@@ -100,6 +114,9 @@ def _file(source: str | Path, wanted: Wanted, column: str | None) -> Iterable[Re
         message = f"Took {quoted(odd)} in {name} for a prompt, though it is written as a table's"
         fix = "If the file is a column, save it as .csv under the header prompt."
         warnings.warn(f"{message} cell or header. {fix}", VargenWarning, 2)
+    elif _is_introduced(lines):
+        message = f"Took {quoted(lines[0])} in {name} for a prompt."
+        warnings.warn(f"{message} If it is a heading, remove it.", VargenWarning, 2)
     return (Record("", {"prompt": line}, {}) for line in lines if tidy_prompt(line))
 
 
@@ -116,6 +133,12 @@ def _are_named(lines: list[str]) -> bool:
     bare = any(one.groups() == ("1", " ") for one in found)
     first = 0 if bare else min(counts[0], 1)  # "1 apple" and "2 apples" are prompts
     return counts == list(range(first, first + len(lines)))
+
+
+def _is_introduced(lines: list[str]) -> bool:
+    """Whether a line such as "Here are ten prompts:" leads the list."""
+    filled = (line.strip() for line in lines if line.strip())
+    return [line.endswith(":") for line in islice(filled, 2)] == [True, False]
 
 
 def _left_by_a_table(lines: list[str]) -> str | None:
@@ -140,6 +163,9 @@ def _is_table(lines: list[str], suffix: str, wanted: Wanted) -> bool:
 
 
 def _resembles_table(lines: list[str]) -> bool:
+    padded = re.split(" {2,}", lines[0].strip())  # as pandas prints a table
+    if len(padded) > 1 and matches(padded, ("prompt", "caption")):
+        return True
     for delimiter in DELIMITERS:
         typed = [cell.strip(' "') for cell in lines[0].split(delimiter)]
         # "a sign, text, neon" is a prompt.

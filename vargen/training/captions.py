@@ -28,6 +28,7 @@ CAPTION_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".cap
 _NO_CAPTIONS = re.compile("terms|config|readme|licen[cs]e|notice", re.IGNORECASE)
 _ID = re.compile(r"\d{5}|[^\W\d]\d{3}|\d[a-f]+\d")  # but not a year, nor "3d"
 _COUNT = re.compile(r"[a-zA-Z]?[\d ]+")
+_DEFAULT = re.compile(r"download|images|photo|picture|unnamed|untitled|screenshot", re.IGNORECASE)
 COLUMNS = {
     "file": ("file_name", "filename", "file", "image", "path"),
     "text": ("text", "caption", "prompt"),
@@ -65,17 +66,17 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
     pairs = [(path, written.get(path, _name_caption(path))) for path in paths]
     folders = {path.parent for path in paths}
     ids = [] if written else [text for path, text in pairs if _is_id(text, path, len(folders) > 1)]
-    if 2 * len(ids) >= len(pairs):
-        message = (
-            f"The images' names serve as captions, and {len(ids):,} of {len(pairs):,} look like "
-            f"ids, such as {quoted(ids[0])}. Give a metadata.csv, or name them by a number alone "
-            "to have their folders' names serve."
-        )
-        warnings.warn(message, VargenWarning, stacklevel=2)
     if not written and len(folders) > 1 and len({caption for _, caption in pairs}) == 1:
         message = (
             f"The names give all images the same caption, {quoted(pairs[0][1])}, though they lie "
             f"in {len(folders):,} folders. If those are classes, give a metadata.csv."
+        )
+        warnings.warn(message, VargenWarning, stacklevel=2)
+    elif 2 * len(ids) >= len(pairs):
+        message = (
+            f"The images' names serve as captions, and {len(ids):,} of {len(pairs):,} look like "
+            f"ids or defaults, such as {quoted(ids[0])}. Give a metadata.csv, or name them by a "
+            "number alone to have their folders' names serve."
         )
         warnings.warn(message, VargenWarning, stacklevel=2)
     for path, caption in pairs:
@@ -174,7 +175,8 @@ def _tabled_captions(tables: list[Path], named: Callable[[Path], list[Path]]) ->
 def _is_id(caption: str, path: Path, sorted_into_folders: bool) -> bool:
     """In folders of classes, `apple/r_12_100.jpg` counts a frame, and `3/3_001.png` shows a 3."""
     counted = sorted_into_folders and caption != path.parent.name and _COUNT.fullmatch(caption)
-    return bool(counted or _ID.search(caption))
+    default = caption != path.parent.name and _DEFAULT.fullmatch(caption)
+    return bool(counted or default or _ID.search(caption))
 
 
 def _name_caption(path: Path) -> str:
