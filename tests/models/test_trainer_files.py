@@ -227,11 +227,20 @@ def test_an_adapter_is_mentioned_and_never_taken_for_a_model(tmp_path):
             load_model(source)
 
 
-@pytest.mark.parametrize("name", ["adapter_model.bin", "pytorch_lora_weights.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["adapter_model.bin", "pytorch_lora_weights.safetensors", "Sketch-LoRA.safetensors"]
+)
 def test_an_adapter_with_no_config_is_mentioned(opened, tmp_path, name):
     (tmp_path / name).touch()
     with pytest.warns(VargenWarning, match=f"LoRA adapter lies beside.*{name}"):
         opened({"model": PLAIN})
+
+
+@pytest.mark.filterwarnings("error::vargen.VargenWarning")
+@pytest.mark.parametrize("name", ["flora.pt", "lora_merged.pt"])
+def test_a_name_may_resemble_an_adapters(opened, tmp_path, name):
+    (tmp_path / name).touch()
+    opened({"model": PLAIN})
 
 
 def test_an_adapter_inside_a_trainers_file_is_mentioned(opened):

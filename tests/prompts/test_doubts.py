@@ -86,7 +86,14 @@ def test_another_dialects_quotes_and_escapes_are_shown(read, cell):
 
 
 @pytest.mark.parametrize(
-    "cell", ["tensor(207)", '"[{""role"": ""user""}]"', "<li>a fox</li>", "a fox\va cat"]
+    "cell",
+    [
+        "tensor(207)",
+        '"[{""role"": ""user""}]"',
+        "<li>a fox</li>",
+        "a fox\va cat",
+        "a fox --n blurry --w 512",
+    ],
 )
 def test_what_a_program_printed_around_a_prompt_is_shown(read, cell):
     with pytest.warns(VargenWarning, match="as it stands"):

@@ -11,6 +11,7 @@ from toy import Toy
 
 from vargen import VargenError, VargenPipeline, VargenWarning
 from vargen.models.catalog import CATALOG
+from vargen.models.drafters.catalog import DRAFTERS
 from vargen.models.random_models import build
 from vargen.training import drafter
 from vargen.training.drafter import DrafterRun, split_prompts
@@ -116,3 +117,9 @@ def test_the_training_state_does_not_pass_for_the_drafter(tmp_path):
     method = f"exact:window=4,draft={tmp_path / drafter.STATE_FILE}"
     with pytest.warns(VargenWarning, match="training state"):
         run.pipe("a", method=method, seed=0, output_type="tokens")
+
+
+@pytest.mark.filterwarnings("error::vargen.VargenWarning")
+def test_a_bundled_drafters_path_is_no_alias(mini):
+    method = f"exact:window=2,draft={DRAFTERS['mini-drafter'].place}"
+    mini("red apple", method=method, seed=0, output_type="tokens")

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
-from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint, weight_files
 from vargen.checkpoints.config_file import Settings
-from vargen.checkpoints.sources import locate
+from vargen.checkpoints.sources import Folder, locate
 from vargen.checkpoints.weight_files import InMemory, Weight
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 from vargen.utils.files import read_json
@@ -221,6 +221,15 @@ def read_adapter(
         if found := (folder.optional if fresh else folder.at_hand)(posixpath.join(place, APART)):
             apart = [key.removeprefix("base_model.model.") for key in open_checkpoint(found)]
     return Adapter(source, config, tensors, _digest(config.values, tensors), scale, apart)
+
+
+def bare_adapter(folder: Folder, model: str) -> str | None:
+    """A file in a model's folder that is named as an adapter is, unless the model's is too."""
+    local = weight_files(folder.place) if isinstance(folder.place, Path) else []
+    words = {file.name: re.split(r"[\W_]+", file.stem.lower()) for file in local}
+    named = [name for name in words if "lora" in words[name] and "merged" not in words[name]]
+    others = [] if Path(model).name in named or len(named) == len(local) else named
+    return next(filter(folder.at_hand, (*ADAPTER_FILES, *others)), None)
 
 
 def _check_variant(config: Settings) -> None:

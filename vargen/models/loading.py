@@ -11,7 +11,7 @@ from pathlib import Path
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
 from vargen.checkpoints.checkpoint import open_checkpoint
 from vargen.checkpoints.config_file import Settings
-from vargen.checkpoints.lora import ADAPTER_FILES, Adapter
+from vargen.checkpoints.lora import Adapter, bare_adapter
 from vargen.checkpoints.sources import Folder, locate
 from vargen.models import recognition
 from vargen.models.adapters import adapted
@@ -151,7 +151,7 @@ def _mention_adapter(folder: Folder, name: str, fresh: bool) -> None:
     with suppress(VargenError):
         if (folder.optional if fresh else folder.at_hand)(ADAPTER_CONFIG):
             fix = f"To use it, give {folder.place} as lora (--lora) or to load_lora_weights."
-        elif bare := next(filter(folder.at_hand, ADAPTER_FILES), None):
+        elif bare := bare_adapter(folder, name):
             fix = f"As {bare} has no {ADAPTER_CONFIG}, merge it into the weights first."
     if fix:
         message = f"A LoRA adapter lies beside the weights of {name}, and is not used. {fix}"

@@ -26,6 +26,8 @@ MARKUP = re.compile(
     r"""|(?:tensor|array|np\.\w+)\(.*\)$|\[\{"role"|<(\w+)[^<>]*>.*</\1>$"""
     # A table's drawn frame, the settings that AUTOMATIC1111 saves with an image, and YOLO's boxes.
     r"""|[┌┏╭╔][─━═]|(?s:.*\s)?(?:Negative prompt: |Steps: \d+, Sampler: )|\d+(?: [01]\.\d+){4}"""
+    # The options in kohya's and AUTOMATIC1111's lists of prompts.
+    r"""|(?:.* )?--(?:[whdsl] \d|n \w|(?:prompt|negative_prompt|steps|seed) )"""
 )
 
 

@@ -83,7 +83,7 @@ def _find(name: str, model: Model) -> tuple[Folder | None, str]:
     """Where a drafter would lie, and its weights' file if that was named."""
     access = replace(model.access, revision=None)  # a revision is that of one repository
     if entry := find_drafter(name):
-        if (Path(name) / CONFIG_FILE).is_file():
+        if (Path(name) / CONFIG_FILE).is_file() and Path(name) != entry.place:
             message = f"{name} is an alias, and is used as one. For the folder, write ./{name}."
             warnings.warn(message, VargenWarning, stacklevel=3)
         return Folder(entry.place, access), ""
