@@ -23,7 +23,7 @@ MARKUP = re.compile(
     # A cell in single quotes, and Excel's way to keep one as text.
     r"""|'(?:[^']|'')*+'$|=".*"$"""
     # A tensor or an array, a chat's messages, and an element of HTML.
-    r"""|(?:tensor|array|np\.\w+)\(.*\)$|\[\{"role"|<(\w+)[^<>]*>.*</\1>$"""
+    r"""|(?:tensor|array|np\.\w+)\(.*\)$|\[\{"role"|<(\w++)[^<>]*+>.*</\1>$"""
     # A table's drawn frame, the settings that AUTOMATIC1111 saves with an image, and YOLO's boxes.
     r"""|[┌┏╭╔][─━═]|(?s:.*\s)?(?:Negative prompt: |Steps: \d+, Sampler: )|\d+(?: [01]\.\d+){4}"""
     # The options in kohya's and AUTOMATIC1111's lists of prompts.
