@@ -348,3 +348,20 @@ def test_images_that_differ_in_suffix_share_no_caption_unsaid(pair, captions):
     files = "a.jpg a.png z.png" if isinstance(captions, str) else "1.jpg 1.png 2.png"
     with pytest.warns(VargenWarning, match=r"share a caption.*'[a1]\.jpg', '[a1]\.png'"):
         assert len(pair(files, captions)) == 3
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "00000-42-a_red_fox.png 00001-43-an_owl_at_ni.png",  # AUTOMATIC1111 cuts long prompts
+        "0_A-red-fox_7.png 1_an-owl-at-night_8.png",
+    ],
+)
+def test_names_that_spell_other_prompts_are_mentioned(pair, files):
+    assert list(pair(files, ["A red fox.", "An owl, at night"]).values())[1] == "An owl, at night"
+    with pytest.warns(VargenWarning, match="named after other prompts"):
+        assert list(pair(files, ["An owl, at night", "A red fox."]).values())[1] == "A red fox."
+
+
+def test_a_common_name_spells_no_prompt(pair):
+    assert pair("image_0.png image_1.png", ["a fox", "image of an owl"])["image_0.png"] == "a fox"

@@ -284,3 +284,40 @@ def test_what_a_program_printed_around_prompts_is_mentioned(read, text):
 @pytest.mark.parametrize("text", ["neon  text\na cat", "a photo of:\na sketch of:", "Steps: 3"])
 def test_prompts_that_resemble_such_output_are_clean(read, text):
     assert read(text, "p.txt") == text.split("\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "**Animals**\na cat\na dog\n",  # a chat assistant's list
+        "**1.** a cat\n**2.** a dog\n",
+        "**Prompt 1:** a cat\n**Prompt 2:** a dog\n",
+        "Prompt: a cat\nPrompt: a dog\n",
+        "==> a.txt <==\na cat\n\n==> b.txt <==\na dog\n",  # head and tail, of several files
+        "['a cat' 'a dog'\n 'an owl' 'a fox']\n",  # NumPy wraps what it prints
+        "['a cat', 'a dog',\n 'an owl']\n",
+        "{0: 'a cat', 1: 'a dog'}\n",  # Series.to_dict()
+        'id prompt\n0 "a cat"\n1 "a dog"\n',  # R's write.table, and to_csv(sep=" ")
+        "000000000139 a cat\n000000000285 a dog\n000000000632 an owl\n",
+    ],
+)
+def test_more_of_what_tools_print_is_mentioned(read, text):
+    with pytest.warns(VargenWarning):
+        assert read(text, "p.txt") == [line.strip() for line in text.split("\n") if line]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a **red** cat\na dog", "1920 street\n1950 street\n007 in a car", '2 "STOP" signs\na "cat"'],
+)
+def test_prompts_that_resemble_those_are_clean(read, text):
+    assert read(text, "p.txt") == text.split("\n")
+
+
+@pytest.mark.parametrize("column", ["Prompts", "captions", "prompt_text"])
+def test_a_label_called_text_does_not_hide_the_prompts_unsaid(read, column):
+    with pytest.warns(VargenWarning, match=f"--column {column}") as caught:
+        assert read(f"{column},text\na red sign,STOP\na shop door,OPEN\n") == ["STOP", "OPEN"]
+        assert read([{column: "a red sign", "text": "STOP"}] * 9) == ["STOP"] * 9
+    assert len(caught) == 2
+    assert read(f"{column},prompt\na red sign,sign\na shop door,door\n") == ["sign", "door"]

@@ -57,7 +57,7 @@ def test_the_closest_name_pairs_a_caption(tmp_path, written):
 
 
 @pytest.mark.filterwarnings("error::vargen.VargenWarning")
-@pytest.mark.parametrize("name", ["train.csv", "1.json", "texts/1.txt"])
+@pytest.mark.parametrize("name", ["train.csv", "1.json", "texts/1.txt", "metadata.xlsx"])
 def test_a_file_that_may_hold_the_captions_is_mentioned(tmp_path, name):
     assert captions(tmp_path, {"cat/1.png": None, "README.txt": "", "terms.json": ""}) == ["cat"]
     (tmp_path / "texts").mkdir()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 import warnings
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -47,11 +48,28 @@ def _in_order(images: ImageSet, prompts: Sequence[str], doubt: str = "") -> list
     steps = ({int(b) - int(a) for a, b in pairwise(each)} for each in _numbers(images.files))
     if not doubt and len(images.files) > 1 and {1} not in steps:
         doubt = f"The images in {images.name} are not numbered one by one, nor named by captions."
+    if not doubt and _spell_other_prompts(images.files, prompts):
+        doubt = f"Some images in {images.name} are named after other prompts than they get."
     if doubt:
         first = f": {quoted(images.files[0])} with {quoted(prompts[0])}" if images.files else ""
         fix = "If that is wrong, add a file_name column."
         _warn(f"{doubt} Captions and images are paired in order{first}. {fix}")
     return list(prompts)
+
+
+def _spell_other_prompts(files: Sequence[str], prompts: Sequence[str]) -> bool:
+    """Whether the names all start a prompt, as AUTOMATIC1111's do, but not all their own."""
+    names = [_letters(_stem(file)[-1]) for file in files]
+    if len(set(names)) < 2:
+        return False
+    texts = list(map(_letters, prompts))
+    ranked = [*sorted(texts), ""]
+    spelt = all(ranked[bisect_left(ranked, x, hi=len(texts))].startswith(x) for x in names)
+    return spelt and not all(map(str.startswith, texts, names))
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalpha, text.casefold()))
 
 
 def _numbers(files: Sequence[str]) -> list[list[str]]:

@@ -28,6 +28,10 @@ MARKUP = re.compile(
     r"""|[┌┏╭╔][─━═]|(?s:.*\s)?(?:Negative prompt: |Steps: \d+, Sampler: )|\d+(?: [01]\.\d+){4}"""
     # The options in kohya's and AUTOMATIC1111's lists of prompts.
     r"""|(?:.* )?--(?:[whdsl] \d|n \w|(?:prompt|negative_prompt|steps|seed) )"""
+    # A chat assistant's headings and labels, and the file names that head and tail print.
+    r"""|\*\*(?:[^*]+\*\*:?$|(?:\w+ )?\d+[.:])|(?:\*\*)?Prompt:|==> .* <==$"""
+    # The first line of a wrapped list or array, a dict by number, and a row set by spaces.
+    r"""|\[(?:'[^']*'|"[^"]*"),? ['"].*['"],?$|\{\d+: ['"]|[01] "[^" ]*+ [^"]*+"$"""
 )
 
 

@@ -23,7 +23,7 @@ PROMPT_COLUMNS = ("prompt", "caption", "text", "prompts", "captions")
 _FILE = re.compile(r"\S+\.(?:png|jpe?g|webp)\b", re.IGNORECASE)
 _LEADING_FILE = re.compile(rf"\s*(?:{_FILE.pattern}|\d+[,|;]\D)", re.IGNORECASE)
 _TRAILING_FILE = re.compile(r"[,|;]\s*[^\s,|;]+\.(?:png|jpe?g|webp)$", re.IGNORECASE)
-_COUNTER = re.compile(r"(?:[A-Za-z]+[ _]#?)?([0-9]{1,9})([:.)] |[:,|;](?!\d)| - | )")
+_COUNTER = re.compile(r"(?:[A-Za-z]+[ _]#?)?([0-9]{1,18})([:.)] |[:,|;](?!\d)| - | )")
 _MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".py", ".xml", ".html", ".rtf")
 # A cell in CSV's or JSON's quotes, or the first line of one.
 _QUOTED = re.compile(r'"(?:[^"\\]|""|\\.)*+(?:",?)?')
@@ -129,6 +129,8 @@ def _are_named(lines: list[str]) -> bool:
     found = list(filter(None, map(_COUNTER.match, lines)))
     if not len(found) == len(lines) > 2 or any(map(MARKUP.match, lines)):  # that has its warning
         return False
+    if len({len(one[1]) for one in found}) == 1 and min(one[1] for one in found).startswith("00"):
+        return True  # ids, padded with zeros
     counts = sorted(int(one[1]) for one in found)
     bare = any(one.groups() == ("1", " ") for one in found)
     first = 0 if bare else min(counts[0], 1)  # "1 apple" and "2 apples" are prompts

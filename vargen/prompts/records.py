@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from vargen.utils.errors import VargenError, quoted
+from vargen.utils.errors import VargenError, quoted, warn_sparingly
 
 Wanted = Mapping[str, Sequence[str]]  # a result's key -> the column names it accepts, best first
 
@@ -37,6 +37,7 @@ ID_COLUMNS = (
     "idx",
     "name",
 )
+_LESSER_COLUMNS = ("prompts", "captions", "prompt_text", "text_prompt")
 _IMAGE_FILE = re.compile(r"\w\.(?:png|jpe?g|webp|bmp|tiff?|gif|avif)$", re.IGNORECASE)
 _ADDRESS = re.compile(r"\w+://[^?#]*")
 
@@ -92,7 +93,17 @@ def locate(columns: Sequence[str], wanted: Wanted, place: object) -> dict[str, i
             raise VargenError(
                 f"{place} has two columns named {quoted(columns[first])}. Rename one of them."
             )
+    if len(wanted.get("prompt", ())) > 1:  # no column was chosen
+        _mention_rival(columns, found["prompt"][0], place)
     return {key: indices[0] for key, indices in found.items()}
+
+
+def _mention_rival(columns: Sequence[str], at: int, place: object) -> None:
+    """`text` may be a sign's lettering, beside prompts under a less usual name."""
+    if _plain(columns[at]) == "text" and (rivals := matches(columns, _LESSER_COLUMNS)):
+        other = columns[rivals[0]]
+        message = f"Read {quoted(columns[at])} in {place}, and not {quoted(other)}."
+        warn_sparingly("rival columns", other, f"{message} For that, pass --column {other}.")
 
 
 @lru_cache(maxsize=16)

@@ -24,7 +24,8 @@ MAX_TERMS = 4096
 TABLES = {
     f"{stem}{suffix}" for stem in ("metadata", "captions") for suffix in (".jsonl", ".csv", ".tsv")
 }
-CAPTION_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".caption"}
+_SHEETS = (".xlsx", ".xls", ".ods")
+CAPTION_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".caption", *_SHEETS}
 _NO_CAPTIONS = re.compile("terms|config|readme|licen[cs]e|notice", re.IGNORECASE)
 _ID = re.compile(r"\d{5}|[^\W\d]\d{3}|\d[a-f]+\d")  # but not a year, nor "3d"
 _COUNT = re.compile(r"[a-zA-Z]?[\d ]+")
