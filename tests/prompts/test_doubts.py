@@ -98,3 +98,11 @@ def test_another_dialects_quotes_and_escapes_are_shown(read, cell):
 def test_what_a_program_printed_around_a_prompt_is_shown(read, cell):
     with pytest.warns(VargenWarning, match="as it stands"):
         read(f"id,prompt\n1,{cell}\n")
+
+
+def test_a_table_set_by_spaces_is_mentioned_whatever_its_columns(tmp_path):
+    (path := tmp_path / "p.txt").write_text('id prompt seed\n7 "a fox" 1\n3 "a cat" 2\n')
+    with pytest.warns(VargenWarning, match="hold a file or id"):
+        read_prompts(path)
+    path.write_text("a caption box\na cat\n")
+    assert len(read_prompts(path)) == 2

@@ -196,3 +196,11 @@ def test_a_browsers_default_names_are_mentioned(tmp_path):
     names = [f"{x}/{name}.png" for x in ("apple", "pear") for name in ("download (1)", "images")]
     with pytest.warns(VargenWarning, match="4 of 4 look like ids or defaults"):
         captions(tmp_path, dict.fromkeys(names))
+
+
+@pytest.mark.filterwarnings("error::vargen.VargenWarning")
+def test_a_split_is_no_class_unsaid_but_a_train_is_one(tmp_path):
+    names = ["train/1.png", "bus/1.png", "car/1.png"]
+    assert captions(tmp_path / "vehicles", dict.fromkeys(names)) == ["bus", "car", "train"]
+    with pytest.warns(VargenWarning, match="2 of 2 look like"):
+        captions(tmp_path / "animals", dict.fromkeys(["fox/train/1.png", "owl/val/1.png"]))

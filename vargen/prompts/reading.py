@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 from vargen.prompts.headers import find_header
 from vargen.prompts.json_files import is_json, json_records
-from vargen.prompts.markup import MARKUP, mention_markup
-from vargen.prompts.records import MissingColumnError, Record, Wanted, matches
-from vargen.prompts.rows import DELIMITERS, rows, widths_below
+from vargen.prompts.lists import doubt_list
+from vargen.prompts.markup import mention_markup
+from vargen.prompts.records import PROMPT_COLUMNS, MissingColumnError, Record, Wanted, matches
+from vargen.prompts.rows import DELIMITERS, widths_below
 from vargen.prompts.tables import table_records
 from vargen.prompts.text import MAX_BYTES, read_text, source_name, tidy_prompt, unfenced
 from vargen.utils.errors import VargenError, VargenWarning, few_warnings, quoted, some
 from vargen.utils.files import find_files, natural_order, user_path
 
-PROMPT_COLUMNS = ("prompt", "caption", "text", "prompts", "captions")
-_FILE = re.compile(r"\S+\.(?:png|jpe?g|webp)\b", re.IGNORECASE)
-_LEADING_FILE = re.compile(rf"\s*(?:{_FILE.pattern}|\d+[,|;]\D)", re.IGNORECASE)
-_TRAILING_FILE = re.compile(r"[,|;]\s*[^\s,|;]+\.(?:png|jpe?g|webp)$", re.IGNORECASE)
-_COUNTER = re.compile(r"(?:[A-Za-z]+[ _]#?)?([0-9]{1,18})([:.)] |[:,|;](?!\d)| - | )")
-_MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".py", ".xml", ".html", ".rtf")
-# A cell in CSV's or JSON's quotes, or the first line of one.
-_QUOTED = re.compile(r'"(?:[^"\\]|""|\\.)*+(?:",?)?')
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 
 
@@ -101,53 +92,8 @@ def _file(source: str | Path, wanted: Wanted, column: str | None) -> Iterable[Re
     lines = text.lstrip("\n ").split("\n")
     if column is not None or suffix in _TABLE_SUFFIXES or _is_table(lines, suffix, wanted):
         return table_records(text, wanted, name)
-    if _resembles_table(lines):
-        message = f"Read each line of {name} as a prompt, though {quoted(lines[0])} looks like"
-        warnings.warn(f"{message} a table's header. If so, pass --column NAME.", VargenWarning, 2)
-    elif suffix in _MARKUP_SUFFIXES:
-        message = f"Read each line of {name} as a prompt, markup included."
-        warnings.warn(f"{message} Save it as plain text, CSV or JSON.", VargenWarning, 2)
-    elif _are_named([line.strip() for line in lines if line.strip()]):
-        message = f"Read each line of {name} as a prompt, though they hold a file or id."
-        warnings.warn(f"{message} To pair by it, add a header: file,caption.", VargenWarning, 2)
-    elif odd := _left_by_a_table(lines):
-        message = f"Took {quoted(odd)} in {name} for a prompt, though it is written as a table's"
-        fix = "If the file is a column, save it as .csv under the header prompt."
-        warnings.warn(f"{message} cell or header. {fix}", VargenWarning, 2)
-    elif _is_introduced(lines):
-        message = f"Took {quoted(lines[0])} in {name} for a prompt."
-        warnings.warn(f"{message} If it is a heading, remove it.", VargenWarning, 2)
+    doubt_list(lines, suffix, name)
     return (Record("", {"prompt": line}, {}) for line in lines if tidy_prompt(line))
-
-
-def _are_named(lines: list[str]) -> bool:
-    """Whether each line holds a file or id, or starts with a count such as "Prompt 1:"."""
-    if all(map(_LEADING_FILE.match, lines[:20])) or all(map(_TRAILING_FILE.search, lines[:20])):
-        return True
-    if len(lines) > 2 and all(map(_FILE.match, lines[1:20])):  # under a header set by spaces
-        return True
-    found = list(filter(None, map(_COUNTER.match, lines)))
-    if not len(found) == len(lines) > 2 or any(map(MARKUP.match, lines)):  # that has its warning
-        return False
-    if len({len(one[1]) for one in found}) == 1 and min(one[1] for one in found).startswith("00"):
-        return True  # ids, padded with zeros
-    counts = sorted(int(one[1]) for one in found)
-    bare = any(one.groups() == ("1", " ") for one in found)
-    first = 0 if bare else min(counts[0], 1)  # "1 apple" and "2 apples" are prompts
-    return counts == list(range(first, first + len(lines)))
-
-
-def _is_introduced(lines: list[str]) -> bool:
-    """Whether a line such as "Here are ten prompts:" leads the list."""
-    filled = (line.strip() for line in lines if line.strip())
-    return [line.endswith(":") for line in islice(filled, 2)] == [True, False]
-
-
-def _left_by_a_table(lines: list[str]) -> str | None:
-    """Excel and pandas quote a cell that holds a comma, and pandas calls a nameless column 0."""
-    if lines[0] in ("0", ",0") and not all(line.isdigit() for line in lines[1:20] if line):
-        return lines[0]
-    return next(filter(_QUOTED.fullmatch, map(str.strip, lines)), None)
 
 
 def _is_table(lines: list[str], suffix: str, wanted: Wanted) -> bool:
@@ -162,23 +108,6 @@ def _is_table(lines: list[str], suffix: str, wanted: Wanted) -> bool:
         return header.start == 0
     backed = len(header.cells) in widths_below(lines, header)
     return ", " not in lines[header.start] and (backed or header.start == 0)
-
-
-def _resembles_table(lines: list[str]) -> bool:
-    padded = re.split(" {2,}", lines[0].strip())  # as pandas prints a table
-    if len(padded) > 1 and matches(padded, ("prompt", "caption")):
-        return True
-    for delimiter in DELIMITERS:
-        typed = [cell.strip(' "') for cell in lines[0].split(delimiter)]
-        # "a sign, text, neon" is a prompt.
-        names = PROMPT_COLUMNS if all(map(str.isidentifier, typed)) else ("prompt", "caption")
-        if len(typed) > 1 and matches(typed, names):
-            return True
-        top = [row.cells for row in islice(rows(lines, 0, delimiter), 6)]
-        even = len(top) > 1 and len({len(cells) for cells in top}) == 1 and len(top[0]) > 1
-        if even and all(not cell or cell.isidentifier() for cell in lines[0].split(delimiter)):
-            return True
-    return False
 
 
 def _folder(folder: Path) -> Iterator[Record]:

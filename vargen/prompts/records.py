@@ -12,6 +12,7 @@ from vargen.utils.errors import VargenError, quoted, warn_sparingly
 
 Wanted = Mapping[str, Sequence[str]]  # a result's key -> the column names it accepts, best first
 
+PROMPT_COLUMNS = ("prompt", "caption", "text", "prompts", "captions")
 # Columns that may say which image a row is about, best first. "key" is a row's key in JSON.
 FILE_COLUMNS = (
     "file_name",

@@ -30,6 +30,7 @@ _NO_CAPTIONS = re.compile("terms|config|readme|licen[cs]e|notice", re.IGNORECASE
 _ID = re.compile(r"\d{5}|[^\W\d]\d{3}|\d[a-f]+\d")  # but not a year, nor "3d"
 _COUNT = re.compile(r"[a-zA-Z]?[\d ]+")
 _DEFAULT = re.compile(r"download|images|photo|picture|unnamed|untitled|screenshot", re.IGNORECASE)
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 COLUMNS = {
     "file": ("file_name", "filename", "file", "image", "path"),
     "text": ("text", "caption", "prompt"),
@@ -177,7 +178,8 @@ def _is_id(caption: str, path: Path, sorted_into_folders: bool) -> bool:
     """In folders of classes, `apple/r_12_100.jpg` counts a frame, and `3/3_001.png` shows a 3."""
     counted = sorted_into_folders and caption != path.parent.name and _COUNT.fullmatch(caption)
     default = caption != path.parent.name and _DEFAULT.fullmatch(caption)
-    return bool(counted or default or _ID.search(caption))
+    split = sorted_into_folders and caption.lower() in _SPLITS
+    return bool(counted or default or split or _ID.search(caption))
 
 
 def _name_caption(path: Path) -> str:
