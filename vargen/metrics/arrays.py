@@ -111,9 +111,8 @@ def image_key(headers: dict[str, Header]) -> str | None:
     return ADM_KEY if ADM_KEY in keys else keys[0] if len(keys) == 1 else None
 
 
-def warn_of_batches(path: Path, key: str) -> None:
+def warn_of_batches(path: Path, headers: dict[str, Header], key: str) -> None:
     """Say so if the array that is read is the first of several that were saved in turn."""
-    headers = array_headers(path)
     shape, _, dtype = headers[key]
     if is_npy(path):
         with open_array(path, key) as file:

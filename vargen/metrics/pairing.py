@@ -74,9 +74,14 @@ def _letters(text: str) -> str:
 
 def _numbers(files: Sequence[str]) -> list[list[str]]:
     """The first number in each path, and the last, where those tell the files apart."""
-    found = [re.findall(r"[0-9]{1,100}", "/".join(_stem(file))) for file in files]
-    ends = [[numbers[end] for numbers in found] for end in (0, -1) if all(found)]
+    ends = _end_numbers(["/".join(_stem(file)) for file in files])
     return [each for each in ends if len(set(map(int, each))) == len(files)]
+
+
+def _end_numbers(texts: Sequence[str]) -> list[list[str]]:
+    """The first number in each text, and the last; neither if some text has none."""
+    found = [re.findall(r"[0-9]{1,100}", text) for text in texts]
+    return [[numbers[end] for numbers in found] for end in (0, -1) if all(found)]
 
 
 def pair_captions(
@@ -119,8 +124,7 @@ def spread_prompts(
 
 def _is_reordered(cells: Sequence[str]) -> bool:
     """Whether cells count the rows, but out of order, as after a table or its keys were sorted."""
-    found = [list(map(int, re.findall(r"[0-9]{1,100}", cell))) for cell in cells]
-    ends = [[numbers[end] for numbers in found] for end in (0, -1) if all(found)]
+    ends = (list(map(int, each)) for each in _end_numbers(cells))
     return len(cells) > 2 and any(
         counts != sorted(counts) == list(range(min(counts), min(counts) + len(cells)))
         for counts in ends

@@ -126,7 +126,7 @@ def _array_images(path: Path, headers: dict[str, arrays.Header]) -> ImageSet:
             f"{path} holds {arrays.contents(headers)}. Save images as {ADM_KEY}, uint8 "
             "[images, height, width, 3] in C order. As statistics, save mu and sigma, or feats."
         )
-    arrays.warn_of_batches(path, key)
+    arrays.warn_of_batches(path, headers, key)
     count, height, width, _ = shape
     prompts = arrays.read_texts(path, arrays.PROMPTS_KEY)
 

@@ -160,7 +160,7 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
                 f"{key} in {path} should be finite, [2 or more images, {width} features], not "
                 f"{list(features.shape)}. Make the file again."
             )
-        warn_of_batches(path, str(key))
+        warn_of_batches(path, headers, str(key))
         features = features.astype(np.float32, copy=False)
     if {"format_version", "samples"} <= set(headers):
         count = int(read_array(path, "samples"))

@@ -48,10 +48,10 @@ def json_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     if (key := _list_key(document, wanted, place)) is None:
         _mention_rival_lists(document, wanted, place)
         return _records(_rows_of(document, wanted, place) or items, wanted)
-    listed = document[key]
+    listed, files = document[key], _files_by_id(document.get("images"))
     rows = [(f"{place}, {key} {n}", item) for n, item in enumerate(listed, start=1)]
     if all(isinstance(item, dict) and item.get("image_id") not in (None, "") for item in listed):
-        kept = _coco(_records(rows, wanted), _files_by_id(document.get("images")))
+        kept = _coco(_records(rows, wanted), files)
         if key != "annotations" and (lost := len(rows) - len(kept)):
             message = f"Left out {lost:,} of the {key} in {place}: an image_id keeps its longest."
             warnings.warn(f"{message} For all, save the bare list.", VargenWarning, stacklevel=2)
@@ -62,7 +62,8 @@ def json_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     elif len(table) > 1:
         beside = ({k: x[n] for k, x in table.items()} for n in range(len(listed)))
         rows = [(at, _with_siblings(item, next(beside), wanted)) for at, item in rows]
-    return _with_listed_files(_records(rows, wanted), _files_by_id(document.get("images")))
+    records = _records(rows, wanted)
+    return _with_listed_files(records, files) if files else records
 
 
 def _list_key(document: dict[str, Any], wanted: Wanted, place: str) -> str | None:
@@ -201,8 +202,10 @@ def _with_listed_files(records: Iterable[Record], files: dict[str, str]) -> Iter
         keys = filter(_IMAGE_ID.fullmatch, (*ID_COLUMNS, *record.names))
         key = next(filter(record.names.__contains__, keys), "id")  # beside those, id is its own
         file = files.get(record.names.get(key, ""))
-        named = not file or record.names.keys() & FILE_COLUMNS
-        yield record if named else record._replace(names=record.names | {"file_name": str(file)})
+        if file and not record.names.keys() & FILE_COLUMNS:
+            yield record._replace(names=record.names | {"file_name": file})
+        else:
+            yield record
 
 
 def _coco(records: Iterable[Record], files: dict[str, str]) -> list[Record]:

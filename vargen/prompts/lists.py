@@ -23,20 +23,21 @@ _QUOTED = re.compile(r'"(?:[^"\\]|""|\\.)*+(?:",?)?')
 
 def doubt_list(lines: list[str], suffix: str, name: object) -> None:
     """Mention the likeliest reason why these lines are no plain list."""
+    filled = [line.strip() for line in lines if line.strip()]
     if _resembles_table(lines):
         message = f"Read each line of {name} as a prompt, though {quoted(lines[0])} looks like"
         warnings.warn(f"{message} a table's header. If so, pass --column NAME.", VargenWarning, 2)
     elif suffix in _MARKUP_SUFFIXES:
         message = f"Read each line of {name} as a prompt, markup included."
         warnings.warn(f"{message} Save it as plain text, CSV or JSON.", VargenWarning, 2)
-    elif _are_named([line.strip() for line in lines if line.strip()]):
+    elif _are_named(filled):
         message = f"Read each line of {name} as a prompt, though they hold a file or id."
         warnings.warn(f"{message} To pair by it, add a header: file,caption.", VargenWarning, 2)
     elif odd := _left_by_a_table(lines):
         message = f"Took {quoted(odd)} in {name} for a prompt, though it is written as a table's"
         fix = "If the file is a column, save it as .csv under the header prompt."
         warnings.warn(f"{message} cell or header. {fix}", VargenWarning, 2)
-    elif _is_introduced(lines):
+    elif _is_introduced(filled):
         message = f"Took {quoted(lines[0])} in {name} for a prompt."
         warnings.warn(f"{message} If it is a heading, remove it.", VargenWarning, 2)
 
@@ -63,8 +64,7 @@ def _are_named(lines: list[str]) -> bool:
 
 def _is_introduced(lines: list[str]) -> bool:
     """Whether a line such as "Here are ten prompts:" leads the list."""
-    filled = (line.strip() for line in lines if line.strip())
-    return [line.endswith(":") for line in islice(filled, 2)] == [True, False]
+    return [line.endswith(":") for line in lines[:2]] == [True, False]
 
 
 def _left_by_a_table(lines: list[str]) -> str | None:

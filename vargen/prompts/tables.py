@@ -18,9 +18,11 @@ def table_records(text: str, wanted: Wanted, name: object) -> Iterator[Record]:
     """The rows under the header of a table, whatever its delimiter."""
     lines = text.split("\n")
     top = require_header(lines, wanted, name)
-    doubt_header(lines, top, wanted, min(locate(top.cells, wanted, name).values()), name)
+    columns = locate(top.cells, wanted, name)
+    doubt_header(lines, top, wanted, min(columns.values()), name)
     for header, body in _joined_tables(lines, top, wanted, name):
-        columns = locate(header.cells, wanted, f"{name}, line {header.start + 1}")
+        if header is not top:
+            columns = locate(header.cells, wanted, f"{name}, line {header.start + 1}")
         naming = locate_names(tuple(header.cells), tuple(columns.values()))
         doubt_rows(lines, header, body, columns.values(), name)
         for row in body:
