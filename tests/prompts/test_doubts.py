@@ -8,15 +8,6 @@ from vargen.utils.errors import VargenWarning
 pytestmark = pytest.mark.filterwarnings("error::vargen.utils.errors.VargenWarning")
 
 
-@pytest.fixture
-def read(tmp_path):
-    def run(text):
-        (path := tmp_path / "p.csv").write_text(text)
-        return read_prompts(path)
-
-    return run
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -79,15 +70,13 @@ def test_a_line_break_in_the_first_column_is_mentioned(read, delimiter):
         read(text)
 
 
-@pytest.mark.parametrize("cell", ["'a fox'", "'Joe''s shop'", '="a fox"', "a fox_x000D_"])
-def test_another_dialects_quotes_and_escapes_are_shown(read, cell):
-    with pytest.warns(VargenWarning, match="as it stands"):
-        read(f"id,prompt\n1,{cell}\n")
-
-
 @pytest.mark.parametrize(
     "cell",
     [
+        "'a fox'",
+        "'Joe''s shop'",
+        '="a fox"',
+        "a fox_x000D_",
         "tensor(207)",
         '"[{""role"": ""user""}]"',
         "<li>a fox</li>",
@@ -95,7 +84,7 @@ def test_another_dialects_quotes_and_escapes_are_shown(read, cell):
         "a fox --n blurry --w 512",
     ],
 )
-def test_what_a_program_printed_around_a_prompt_is_shown(read, cell):
+def test_quotes_escapes_and_code_around_a_prompt_are_shown(read, cell):
     with pytest.warns(VargenWarning, match="as it stands"):
         read(f"id,prompt\n1,{cell}\n")
 

@@ -4,20 +4,9 @@ import json
 
 import pytest
 
-from vargen.prompts import read_prompts
 from vargen.utils.errors import VargenWarning
 
 pytestmark = pytest.mark.filterwarnings("error::vargen.utils.errors.VargenWarning")
-
-
-@pytest.fixture
-def read(tmp_path):
-    def run(content, name="p.csv"):
-        path = tmp_path / (name if isinstance(content, str) else "p.json")
-        path.write_text(content if isinstance(content, str) else json.dumps(content))
-        return read_prompts(path)
-
-    return run
 
 
 @pytest.mark.parametrize(
