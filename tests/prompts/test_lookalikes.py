@@ -310,3 +310,15 @@ def test_a_label_called_text_does_not_hide_the_prompts_unsaid(read, column):
         assert read([{column: "a red sign", "text": "STOP"}] * 9) == ["STOP"] * 9
     assert len(caught) == 2
     assert read(f"{column},prompt\na red sign,sign\na shop door,door\n") == ["sign", "door"]
+
+
+@pytest.mark.parametrize("end", ["", "\0", "\0\n"])
+def test_prompts_that_nul_separates_are_not_joined_unsaid(read, end):
+    text = "a red fox asleep in the snow\0a black cat on a garden wall" + end  # jq --raw-output0
+    with pytest.warns(VargenWarning, match="line 1 .* NUL"):
+        read(text, "p.txt")
+
+
+def test_nul_as_padding_is_dropped_quietly(read):
+    text = "a red fox asleep in the snow\0\n\0a black cat on a garden wall\n\0\0"
+    assert read(text, "p.txt") == ["a red fox asleep in the snow", "a black cat on a garden wall"]

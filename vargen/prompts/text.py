@@ -15,6 +15,7 @@ MAX_BYTES = 256 * 2**20
 
 # What tools leave behind: the marks of joined files, colour codes, padding, DOS's end of file.
 _RESIDUE = re.compile(r"\ufeff|\x1b\[[0-9;]*m|\x00|\x1a\Z")
+_INNER_NUL = re.compile(r"(?<=[^\x00\r\n])\x00++[^\r\n]")
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _FENCE = re.compile(r"^ {0,3}(?:```+|~~~+)[\w-]* *$", re.MULTILINE)
 
@@ -58,6 +59,11 @@ def decode_text(data: bytes, name: object) -> str:
             "Save the file as UTF-8 text or CSV."
         )
     text = re.sub(r"\r+\n|\r", "\n", _RESIDUE.sub("", found.unicode_markup or ""))
+    if joined := _INNER_NUL.search(found.unicode_markup or ""):
+        number = joined.string.count("\n", 0, joined.start()) + 1
+        message = f"In line {number} of {name}, the text around a NUL character is joined."
+        fix = "If it separates prompts, write one a line."
+        warn_sparingly("files with NUL characters", str(name), f"{message} {fix}")
     if control := _CONTROLS.search(text):
         number = text.count("\n", 0, control.start()) + 1
         raise VargenError(
