@@ -21,6 +21,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parents[1]
+SMOKE_EXTRAS = ["serve", "video"]
 # Between them they call every library that vargen depends on.
 SMOKE_TESTS = [
     "tests/cli/test_checks.py",
@@ -73,7 +74,7 @@ def check(venv: Path, extras: list[str], tests: list[str]) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tests", nargs="*", default=SMOKE_TESTS, help="Tests to run instead.")
-    parser.add_argument("--extra", action="append", default=["serve"], help="Also this extra.")
+    parser.add_argument("--extra", action="append", default=SMOKE_EXTRAS, help="Also this extra.")
     parser.add_argument("--venv", type=Path, help="Keep the environment in this folder.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

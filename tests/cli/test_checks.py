@@ -91,6 +91,7 @@ def test_imagenets_synset_ids_name_their_classes(name, label):
 
 def test_no_version_that_is_known_to_fail_is_declared():
     script = Path(__file__).parents[2] / "scripts" / "check_minimum_versions.py"
-    lowest = runpy.run_path(str(script))["minimum_versions"]([])
+    lowest = runpy.run_path(str(script))["minimum_versions"](["video"])
     assert lowest["typer"].release >= (0, 16)  # 0.15 raises on --help
     assert lowest["diffusers"].release >= (0, 36)  # 0.35 does not import
+    assert lowest["av"].release >= (17,)  # 16 shifts a clip's colours
