@@ -1,6 +1,7 @@
 """Other tools' arrays, and statistics that outlive the libraries that made them."""
 
 import json
+import shutil
 import zipfile
 from dataclasses import replace
 
@@ -118,3 +119,21 @@ def test_a_sample_inside_its_reference_gets_a_warning(tmp_path, capsys, monkeypa
     real, fake = pictures(tmp_path / "real", 4), pictures(tmp_path / "fake", 4, seed=1)
     assert "both sets" not in run(capsys, "score", fake, "--reference", real)[2]
     assert "4 images are in both sets" in run(capsys, "score", fake, "--reference", tmp_path)[2]
+
+
+@pytest.mark.parametrize("side", ["real", "fake"])
+def test_a_set_with_a_copy_for_each_caption_gets_a_warning(tmp_path, capsys, monkeypatch, side):
+    monkeypatch.setattr("vargen.metrics.choice.load_extractor", lambda *_: thumbnail_extractor())
+    real, fake = pictures(tmp_path / "real", 20), pictures(tmp_path / "fake", 20, seed=1)
+    folder = tmp_path / side
+    shutil.copy(folder / "0.png", folder / "0_1.png")  # photo collections have a few
+    assert "copies" not in run(capsys, "score", fake, "--reference", real)[2]
+    for index in range(20):
+        shutil.copy(folder / f"{index}.png", folder / f"{index}_1.png")
+    warning = f"20 of the 40 images in {folder} are copies"
+    assert warning in run(capsys, "score", fake, "--reference", real)[2]
+    if side == "real":
+        options = "--method ar --num-images 2 --latency-images 0 --audit-images 0 --no-clip"
+        monkeypatch.setattr("vargen.metrics.load_extractor", lambda *_: thumbnail_extractor())
+        result = run(capsys, "bench", *options.split(), "--reference", real, "-o", tmp_path / "run")
+        assert warning in result[2]

@@ -50,6 +50,8 @@ class Evaluator:
             self._judges.append(metrics.Hps(plan.hps_weights or "v2", device))
         if self._scorer and plan.reference is not None:
             self._reference = self._scorer.read(plan.reference)
+            if warning := metrics.copied_images_warning(self._reference):
+                self._note(warning)
         if plan.clip and self._scorer:
             try:
                 clip = metrics.Clip(plan.clip_model, plan.clip_weights, plan.clip_prefix, device)

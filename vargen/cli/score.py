@@ -141,6 +141,7 @@ def score(
                     metrics.small_sample_warning(sample.count, real.count),
                     metrics.shared_prompts_warning(sample, real),
                     metrics.shared_images_warning(sample, real),
+                    *map(metrics.copied_images_warning, (sample, real)),
                 ):
                     if warning:
                         warnings.warn(warning, VargenWarning, stacklevel=1)

@@ -12,6 +12,7 @@ from vargen.metrics.pairwise import Cloud, kernel_distance, precision_recall
 from vargen.metrics.scorer import (
     Scorer,
     check_source,
+    copied_images_warning,
     shared_images_warning,
     shared_prompts_warning,
     small_sample_warning,
@@ -35,6 +36,7 @@ __all__ = [
     "Statistics",
     "UnavailableError",
     "check_source",
+    "copied_images_warning",
     "flatten",
     "frechet_distance",
     "inception_score",

@@ -28,6 +28,7 @@ from vargen.prompts.text import tidy_prompt
 from vargen.utils.errors import VargenError, VargenWarning
 
 PUBLISHED_SAMPLES = 5000  # the smallest set that papers use: COCO's val2017
+USUAL_COPIES = 0.1  # the share that passes unremarked, as collections of photographs have a few
 
 
 @dataclass(frozen=True)
@@ -264,6 +265,21 @@ def shared_images_warning(sample: Statistics, reference: Statistics) -> str | No
     return (
         f"{count:,} images are in both sets, which makes every figure too good. "
         f"Check that {sample.name} and {reference.name} do not overlap."
+    )
+
+
+def copied_images_warning(images: Statistics) -> str | None:
+    """What to tell the user if a set repeats its images, as an export of one a caption does."""
+    if images.features is None or any(images.seeds):  # `Records` tells copies from like draws
+        return None
+    total = len(images.features)
+    copies = total - len({hash(row.tobytes()) for row in images.features})
+    if copies <= USUAL_COPIES * total:
+        return None
+    return (
+        f"{copies:,} of the {total:,} images in {images.name} are copies of others, which raises "
+        "the kernel distance and lowers precision or recall. Keep one of each, unless the model "
+        "drew them so."
     )
 
 
