@@ -88,6 +88,27 @@ def test_dinov2s_digest_does_not_follow_key_names(tmp_path, monkeypatch):
     assert load_extractor("dinov2-small", tmp_path, "cpu").weights != scorer.extractor.weights
 
 
+def test_an_adapter_beside_dinov2_makes_it_other_weights(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import Dinov2Config, Dinov2Model
+
+    def read():
+        scorer = Scorer(load_extractor("dinov2-small", tmp_path / "dino", "cpu"))
+        return scorer, scorer.read(pictures(tmp_path / "images", 2))
+
+    config = Dinov2Config(hidden_size=384, num_hidden_layers=1, patch_size=56, mlp_ratio=1)
+    (network := Dinov2Model(config)).save_pretrained(tmp_path / "dino")
+    plain, before = read()
+    save_statistics(before, plain.protocol, tmp_path / "plain.npz")
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(network, lora).save_pretrained(tmp_path / "dino")
+    with pytest.warns(VargenWarning, match="adapter"):
+        adapted, after = read()
+    assert not np.allclose(before.features, after.features)  # the cache must not answer for both
+    with pytest.raises(VargenError, match="come from"):
+        adapted.read(tmp_path / "plain.npz")
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_released_digests_are_those_of_the_published_weights():

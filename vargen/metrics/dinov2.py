@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -22,7 +23,7 @@ from vargen.metrics.weights import (
     load_from_hub,
     tensor_bytes,
 )
-from vargen.utils.errors import VargenError
+from vargen.utils.errors import VargenError, VargenWarning
 
 DISTANCE = "FD-DINOv2"
 DINOV2_WIDTHS = {"dinov2-small": 384, "dinov2-large": 1024}
@@ -57,6 +58,11 @@ def load_dinov2(name: str, weights: Path | None, device: torch.device) -> Extrac
                 f"config.json and model.safetensors of {repository}."
             ) from error
     network = network.eval().to(device)
+    # With PEFT installed, transformers applies an adapter that lies in the folder, unasked.
+    adapted = bool(getattr(network, "peft_config", None))
+    if adapted:
+        message = f"The adapter in {folder} is applied, so the features are not those of {name}."
+        warnings.warn(f"{message} To do without it, move its files away.", VargenWarning, 2)
 
     def prepare(image: Image.Image) -> Tensor:
         pixels = np.asarray(image.resize((224, 224), Image.Resampling.BICUBIC), np.float32)
@@ -67,9 +73,9 @@ def load_dinov2(name: str, weights: Path | None, device: torch.device) -> Extrac
 
     @cache
     def former() -> set[str]:
-        return {fingerprint(network), digest_in_order(_stored(folder))}
+        return {fingerprint(network)} | (set() if adapted else {digest_in_order(_stored(folder))})
 
-    described = name, "bicubic to 224", _digest(folder), DISTANCE, width
+    described = name, "bicubic to 224", _digest(folder, adapted), DISTANCE, width
     return Extractor(*described, device, prepare, embed, former_weights=former)
 
 
@@ -105,7 +111,8 @@ def _stored(folder: Path) -> Iterator[Tensor]:
             yield from (file.get_tensor(key).float() for key in sorted(file.keys()))
 
 
-def _digest(folder: Path) -> str:
+def _digest(folder: Path, adapted: bool) -> str:
     """Of the stored values alone: transformers renames weights as it loads and saves them."""
     each = sorted(hashlib.sha256(tensor_bytes(tensor)).digest() for tensor in _stored(folder))
+    each += [path.read_bytes() for path in sorted(folder.glob("adapter_*.*")) if adapted]
     return hashlib.sha256(b"".join(each)).hexdigest()[:16]
