@@ -230,6 +230,7 @@ def test_what_recorded_prompts_overrule_is_said(recorded, table, remark):
         "No.,prompt\n" + "\n".join(f"{n},P" for n in range(11, 0, -1)),
         "uid,prompt\n" + "\n".join(f"q_{(n + 3) % 11},P" for n in range(11)),
         {"prompt": dict.fromkeys(sorted(map(str, range(1, 12))), "P")},  # as `jq -S` leaves them
+        {"prompt": dict.fromkeys(sorted(map(str, range(0, 33, 3))), "P")},  # of a filtered table
         {"prompts": dict.fromkeys(sorted(f"prompt_{n}" for n in range(11)), "P")},
     ],
 )

@@ -108,7 +108,7 @@ def pair_captions(
     if known:
         name = quoted(next(filter(None, columns[known[0]])))
         doubt = f"The captions' {known[0]}, such as {name}, does not fit {images.name}."
-    elif (column := next((c for c in columns if _is_reordered(columns[c])), None)) is not None:
+    elif (column := next((c for c in columns if _is_reordered(c, columns[c])), None)) is not None:
         doubt = f"The captions' {quoted(column)} numbers them in another order than their file's."
     return images, _in_order(images, prompts, doubt)
 
@@ -122,11 +122,14 @@ def spread_prompts(
     return list(map(dict(zip(captioned.files, prompts, strict=True)).get, images.files))
 
 
-def _is_reordered(cells: Sequence[str]) -> bool:
+def _is_reordered(column: str, cells: Sequence[str]) -> bool:
     """Whether cells count the rows, but out of order, as after a table or its keys were sorted."""
     ends = (list(map(int, each)) for each in _end_numbers(cells))
+    # A filtered table's index has gaps. Then only the order of text, 10 before 2, gives it away.
+    as_text = column == "row" and _are_numbers(cells) and list(cells) == sorted(cells)
     return len(cells) > 2 and any(
-        counts != sorted(counts) == list(range(min(counts), min(counts) + len(cells)))
+        counts != sorted(counts)
+        and (as_text or sorted(counts) == list(range(min(counts), min(counts) + len(cells))))
         for counts in ends
     )
 
