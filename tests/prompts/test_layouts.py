@@ -201,6 +201,9 @@ def test_a_typed_header_in_a_plain_list_is_pointed_out(read, text):
         "{1:03}. a fox",
         "Prompt {1}: a fox",
         "img_{0},a fox",
+        "{0},3D render of a fox",
+        "{0}|2 foxes",
+        "{0},13{1},a fox",
         "{1} - a fox",
         "a fox|{0}.png",
     ],
@@ -213,7 +216,9 @@ def test_a_lines_number_or_file_joins_no_prompt_unsaid(tmp_path, line):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("line", ["{} apples", "19{}0: a street", "{}:4 photo", "{}-storey house"])
+@pytest.mark.parametrize(
+    "line", ["{} apples", "19{}0: a street", "{}:4 photo", "{}-storey house", "{},000 cranes"]
+)
 def test_prompts_may_count(tmp_path, line):
     (path := tmp_path / "p.txt").write_text("\n".join(map(line.format, (1, 2, 3))))
     assert len(read_prompts(path)) == 3

@@ -15,7 +15,7 @@ from vargen.utils.errors import VargenWarning, quoted
 _FILE = re.compile(r"\S+\.(?:png|jpe?g|webp)\b", re.IGNORECASE)
 _LEADING_FILE = re.compile(rf"\s*(?:{_FILE.pattern}|\d+[,|;]\D)", re.IGNORECASE)
 _TRAILING_FILE = re.compile(r"[,|;]\s*[^\s,|;]+\.(?:png|jpe?g|webp)$", re.IGNORECASE)
-_COUNTER = re.compile(r"(?:[A-Za-z]+[ _]#?)?([0-9]{1,18})([:.)] |[:,|;](?!\d)| - | )")
+_COUNTER = re.compile(r"(?:[A-Za-z]+[ _]#?)?([0-9]{1,18})([:.)] |:(?!\d)|[,|;](?!000\b)| - | )")
 _MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".py", ".xml", ".html", ".rtf")
 # A cell in CSV's or JSON's quotes, or the first line of one.
 _QUOTED = re.compile(r'"(?:[^"\\]|""|\\.)*+(?:",?)?')
