@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from bench_kit import QUICK, TINY, files, no_figures  # noqa: F401
 from evaluation_kit import isolated, thumbnail_extractor  # noqa: F401
-from family_kit import save_case, save_small_vq
+from family_kit import case_weights, save_adapter, save_case, save_small_vq
 from safetensors.torch import load_file, save_file
 
 from vargen import VargenPipeline, metrics
@@ -170,6 +171,30 @@ def test_a_fine_tune_of_one_layer_or_another_tokenizer_is_noticed_on_torch(tmp_p
     save_file(weights, path)
     with pytest.raises(VargenError, match="weight_files differ"):
         run_benchmark(opened(), plan, run)
+
+
+@pytest.mark.parametrize("part", ["ema", "lora"])
+def test_other_weight_files_are_refused_under_an_ema_or_an_adapter(tmp_path, part):
+    path, run, weights = tmp_path / "last.pt", tmp_path / "run", case_weights("llamagen_c2i_tiny")
+    save_small_vq(tmp_path / "vq_ds16_c2i.pt")
+    save_adapter(tmp_path / "lora", "layers.1.attention.wo", (128, 128))
+
+    def bench():
+        pipe = VargenPipeline.from_pretrained(path, size=64, heads=2, ema=part == "ema" or None)
+        if part == "lora":
+            pipe.load_lora_weights(tmp_path / "lora")
+        return run_benchmark(pipe, replace(TINY, prompts=[1, 2]), run)
+
+    torch.save({"model": weights, "ema": dict(weights)}, path)
+    bench()
+    held = json.loads((run / "run.json").read_text())
+    held["settings"]["weight_files"] = "e3b0c44298fc1c14"  # of no file, as such runs recorded
+    (run / "run.json").write_text(json.dumps(held))
+    assert "Reused 2 of 2" in bench()["notes"][0]
+    weights["cls_embedding.embedding_table.weight"][2] *= -1  # the first image stays the same
+    torch.save({"model": weights, "ema": dict(weights)}, path)
+    with pytest.raises(VargenError, match="weight_files differ"):
+        bench()
 
 
 def test_another_encoding_of_the_prompt_is_noticed_on_torch(tmp_path):

@@ -65,7 +65,7 @@ class Generation:
         return {
             "model": pipe.model.name,
             "weights": hashlib.sha256(matrix.float().numpy().tobytes()).hexdigest()[:16],
-            "weight_files": _files_digest(pipe.model.weight_files),
+            "weight_files": _files_digest(pipe.model.weight_files or pipe.model.source_files),
             "meanings": _json_digest(pipe.model.meanings()),
             "parts": {
                 key: value

@@ -22,6 +22,7 @@ REFERENCE = ".reference"
 EXPORTS = ("geneval", "dpg")
 # Settings that older runs did not record, and how a user sets each.
 _SWITCHES = {"eager": "--eager", "kernel": "VARGEN_KERNEL"}
+_NO_FILES = "e3b0c44298fc1c14"  # the digest that older runs have under an adapter or --ema
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Manifest:
             settings, version = held["settings"], held["format_version"]
             if len(settings["prompts"]) != settings["num_images"]:
                 raise KeyError("prompts")
+            if settings.get("weight_files") == _NO_FILES:
+                del settings["weight_files"]
             if version == 1:
                 settings["backend"] = "c" if settings["precision"] == "int8" else "torch"
                 return cls(root, settings, _first_entries(root, held["methods"]), version=1)

@@ -148,6 +148,7 @@ class Model(Stack):
         unused_settings: Fields of `Sampling` that mean nothing to it, and may not be changed.
         tokenizer_design: If set, a tokenizer must have this `design` or none, and fit exactly.
         opened_with: What opens it again beside its name, under the keys that pictures record.
+        source_files: Its `weight_files`, which it keeps here under an adapter or a choice of EMA.
         access: How to ask the hub for what goes with it, such as an adapter or a draft model.
     """
 
@@ -162,6 +163,7 @@ class Model(Stack):
     tokenizer_design: str = ""
     unused_settings: tuple[str, ...] = ()
     opened_with: dict[str, Any] | None = None
+    source_files: Sequence[Path] = ()
     access: Access = DEFAULT_ACCESS
 
     @property

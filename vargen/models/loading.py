@@ -133,6 +133,7 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
     else:
         config = folder.file(CONFIG)
         model = call(family.open_folder, origin, Settings(read_json(config), str(config)))
+    model.source_files = model.weight_files or (file.files if file else ())
     _check_options(origin, model.grid[0] * model.scale, model.core.heads)
     for place, part in file.parts.items() if file else ():
         if any("lora_" in key for key in part):
