@@ -49,7 +49,7 @@ def test_a_report_is_rebuilt_from_the_records_alone(vargen, scored):
     rows = map(json.loads, vargen("report", root, "--baseline", "sjd:window=4", "--json").lines)
     assert [row["frechet_change"] == 0 for row in rows] == [False, False, True]
     page = BeautifulSoup((root / "report.html").read_text(encoding="utf-8"), "html.parser")
-    assert page.h1.find_next_sibling()["class"] == ["headline"]
+    assert page.select_one("h1 + .headline")
     assert page("h2")[-1].text == "The run"
 
 

@@ -3,6 +3,7 @@
 
 import hashlib
 import json
+import warnings
 from collections import OrderedDict
 from dataclasses import replace
 
@@ -90,7 +91,7 @@ class NamedLayers(nn.Module):
 def scripted(tmp_path, monkeypatch):
     torch.manual_seed(0)
     network, path = NamedLayers(), tmp_path / "named.pt"
-    with pytest.warns(FutureWarning):
+    with warnings.catch_warnings(action="ignore"):  # newer torch deprecates TorchScript
         torch.jit.script(network).save(str(path))
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     published = replace(inception.TORCHSCRIPT_INCEPTION, sha256=digest)

@@ -166,7 +166,7 @@ def test_plain_chameleon_and_missing_codes_are_refused(folders, tmp_path):
     edit_config(folder, lambda config: config.update(vocab_size=5000))
     with pytest.raises(VargenError, match=r"wrong shape: embed_tokens"):
         load_model(folder)
-    weights = load_file(folder / "model.safetensors")
+    weights = load_file(folders["first"] / "model.safetensors")  # the copy is written over
     short = {key: x[:5000].clone() for key, x in weights.items()}
     save_file(short, folder / "model.safetensors")
     with pytest.raises(VargenError, match="at least 8196, for the image codes"):
