@@ -11,7 +11,7 @@ from evaluation_kit import isolated, pictures, run, thumbnail_extractor  # noqa:
 from safetensors.torch import load_file, save_file
 
 from vargen.metrics import Scorer, Statistics, dinov2, load_extractor, open_images, save_statistics
-from vargen.metrics.statistics import Protocol
+from vargen.metrics.statistics import Protocol, read_statistics
 from vargen.metrics.weights import fingerprint
 from vargen.utils.errors import VargenError, VargenWarning
 
@@ -26,6 +26,15 @@ def test_bare_features_give_every_metric(tmp_path, key):
     assert stored.count == 8
     expected = {name: one.value for name, one in scorer.compare(sample, real).items()}
     assert {name: one.value for name, one in scorer.compare(sample, stored).items()} == expected
+
+
+def test_a_covariance_is_not_taken_for_features(tmp_path):
+    features = np.random.default_rng(0).normal(size=(12, 12))
+    np.save(tmp_path / "square.npy", features)
+    assert read_statistics(tmp_path / "square.npy")[0].count == 12
+    np.save(tmp_path / "sigma.npy", np.cov(features.T))
+    with pytest.raises(VargenError, match=r"covariance.*mu=.*sigma="):
+        read_statistics(tmp_path / "sigma.npy")
 
 
 def test_images_under_any_key_or_in_an_npy(tmp_path):

@@ -160,6 +160,11 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
                 f"{key} in {path} should be finite, [2 or more images, {width} features], not "
                 f"{list(features.shape)}. Make the file again."
             )
+        if not gaussian and len(features) == width and np.allclose(features, features.T):
+            raise VargenError(
+                f"{path} holds a symmetric matrix, which is a covariance and not features. "
+                "Save it with its mean: np.savez(FILE, mu=mean, sigma=covariance)."
+            )
         warn_of_batches(path, headers, str(key))
         features = features.astype(np.float32, copy=False)
     if {"format_version", "samples"} <= set(headers):
