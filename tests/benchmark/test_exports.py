@@ -1,14 +1,16 @@
 """A run's images in the layouts of other evaluators."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from bench_kit import TINY, no_figures  # noqa: F401
 from evaluation_kit import isolated  # noqa: F401
-from PIL import Image
+from PIL import Image, ImageOps
 
+from vargen.benchmark.generation import Generation
 from vargen.benchmark.run import run_benchmark
 from vargen.prompts import read_prompts
 from vargen.utils.errors import VargenError, VargenWarning
@@ -65,3 +67,20 @@ def test_a_truncated_npz_is_written_again(tmp_path, mini):
     path.write_bytes(whole[:-500])
     run_benchmark(mini, plan, tmp_path)
     assert len(np.load(path)["arr_0"]) == 2
+
+
+def test_a_method_whose_images_were_deleted_is_exported_and_timed_again(
+    tmp_path, mini, monkeypatch
+):
+    run_benchmark(mini, plan := replace(TINY, export_npz=True, latency_images=1), tmp_path)
+    npz, latency = tmp_path / "npz" / "ar.npz", tmp_path / "records" / "ar" / "latency.json"
+    written, timed = npz.stat().st_mtime_ns, latency.read_text()
+    run_benchmark(mini, plan, tmp_path)
+    assert (npz.stat().st_mtime_ns, latency.read_text()) == (written, timed)
+    shutil.rmtree(tmp_path / "images" / "ar")
+    # A change that no digest sees, as in a file that a plug-in reads.
+    monkeypatch.setattr(Generation, "_picture", lambda _, result: ImageOps.invert(result.image))
+    run_benchmark(mini, replace(plan, export_npz=False), tmp_path)
+    assert latency.read_text() != timed
+    run_benchmark(mini, plan, tmp_path)
+    assert np.array_equal(np.load(npz)["arr_0"][0], Image.open(tmp_path / "images/ar/000000.png"))

@@ -25,13 +25,15 @@ DPG_TILES = 4
 
 
 def export_npz(store: RunStore) -> None:
-    """Write `npz/NAME.npz`, unless it is there, whole and with its prompts."""
+    """Write `npz/NAME.npz`, unless it is there, whole, with its prompts and up to date."""
     path = store.root / "npz" / f"{store.name}.npz"
     try:
         headers = array_headers(path)
     except VargenError:
         headers = {}
-    if headers.keys() != {ADM_KEY, PROMPTS_KEY} or headers[ADM_KEY].shape[0] != store.count:
+    whole = headers.keys() == {ADM_KEY, PROMPTS_KEY} and headers[ADM_KEY].shape[0] == store.count
+    drawn = max(store.image(index).stat().st_mtime_ns for index in range(store.count))
+    if not whole or path.stat().st_mtime_ns < drawn:
         write_adm_npz(store.images(), path)
 
 

@@ -58,6 +58,11 @@ class RunStore:
         versioned = {"format_version": FORMAT_VERSION} | record
         write_bytes(self._path(key), json.dumps(versioned, separators=(",", ":")).encode())
 
+    def forget(self, *keys: str) -> None:
+        """Delete those named records, if they are there."""
+        for key in keys:
+            self._path(key).unlink(missing_ok=True)
+
     def records(self, indices: Iterable[int]) -> Iterator[Record]:
         """The records of finished images, one at a time."""
         for index in indices:

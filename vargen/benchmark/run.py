@@ -123,6 +123,10 @@ class _Run:
         sets = [*enumerate(self.stores), *self.own_references.items()]
         work = [(self.variants[index], store) for index, stores in sets for store in stores]
         missing = self.ranks.agree(lambda: [store.unfinished() for _, store in work])
+        for (_, store), indices in zip(work, missing, strict=True):
+            # If all its images were deleted, none can show that the method still draws the same.
+            if self.ranks.index == 0 and len(indices) == store.count:
+                store.forget("latency", "probe")
         total = sum(store.count for _, store in work)
         if self.ranks.index == 0 and (reused := total - sum(map(len, missing))):
             self._note_reuse(f"Reused {reused:,} of {total:,} images from an earlier run.", notify)
