@@ -149,6 +149,7 @@ NAMES = ["Zèbre", "red_apple", "10", "moth"]
         json.dumps(NAMES),
         json.dumps({name: index for index, name in enumerate(NAMES)}, sort_keys=True),
         json.dumps({name: str(index) for index, name in enumerate(NAMES)}),
+        json.dumps({"class_to_idx": {name: index for index, name in enumerate(NAMES)}}),
         json.dumps({"id2label": dict(reversed(list(enumerate(NAMES))))}),
     ],
 )

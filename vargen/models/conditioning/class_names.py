@@ -31,7 +31,7 @@ def read_class_names(source: str | Path | Sequence[str]) -> list[str]:
     label = str(source) if isinstance(source, str | Path) else "classes"
     names = _read(user_path(source)) if isinstance(source, str | Path) else source
     if isinstance(names, dict):
-        names = _by_id(names.get("id2label", names), label)
+        names = _by_id(names.get("id2label", names.get("class_to_idx", names)), label)
     if not (isinstance(names, Sequence) and names) or isinstance(names, str):
         raise VargenError(f"{label} lists no classes. Give the name of each, in order of id.")
     for index, name in enumerate(names):
