@@ -79,6 +79,26 @@ def test_two_tables_that_disagree_are_mentioned(tmp_path):
         captions(tmp_path, files | {"metadata.csv": "file_name,text\n1.png,fox\n"})
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"metadata.csv": "file_name,caption,text\n1.png,a shop,OPEN\n"},
+        {"metadata.jsonl": '{"file_name": "1.png", "prompt": "a shop", "text": "OPEN"}'},
+    ],
+)
+def test_captions_beside_a_column_of_text_are_mentioned(tmp_path, table):
+    with pytest.warns(VargenWarning, match=r"Read 'text' .* not '(caption|prompt)'.*rename"):
+        assert captions(tmp_path, {"1.png": None} | table) == ["OPEN"]
+
+
+def test_a_doubt_about_every_row_is_not_repeated_for_each(tmp_path):
+    files = dict.fromkeys(f"{n}.png" for n in range(20))
+    rows = (json.dumps({"file_name": name, "caption": "a shop", "text": "OPEN"}) for name in files)
+    with pytest.warns(VargenWarning) as caught:
+        captions(tmp_path, files | {"metadata.jsonl": "\n".join(rows)})
+    assert len(caught) == 1
+
+
 def test_a_long_caption_keeps_its_groups_and_its_first_words():
     words = [f"w{number:03}" for number in range(100)]
     terms, text = Terms({"light": Group({"day": {}})}, words), " ".join([*words[::-1], "day"])

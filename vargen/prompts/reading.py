@@ -65,7 +65,8 @@ def read_columns(path: Path, wanted: Wanted) -> list[dict[str, str]]:
     text = unfenced(read_text(path), path)
     read = json_records if is_json(text, path.suffix.lower()) else table_records
     try:
-        return [record.cells for record in _filled(read(text, wanted, path))]
+        with few_warnings():
+            return [record.cells for record in _filled(read(text, wanted, path))]
     except MissingColumnError as error:
         raise VargenError(f"{error} Rename the column.") from error
 

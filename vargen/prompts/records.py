@@ -95,16 +95,21 @@ def locate(columns: Sequence[str], wanted: Wanted, place: object) -> dict[str, i
                 f"{place} has two columns named {quoted(columns[first])}. Rename one of them."
             )
     if len(wanted.get("prompt", ())) > 1:  # no column was chosen
-        _mention_rival(columns, found["prompt"][0], place)
+        _mention_rival(columns, found["prompt"][0], _LESSER_COLUMNS, place, "pass --column {}")
+    if "text" in wanted:  # training captions, where `text` comes first
+        fix = "rename the column text"
+        _mention_rival(columns, found["text"][0], wanted["text"][1:], place, fix)
     return {key: indices[0] for key, indices in found.items()}
 
 
-def _mention_rival(columns: Sequence[str], at: int, place: object) -> None:
-    """`text` may be a sign's lettering, beside prompts under a less usual name."""
-    if _plain(columns[at]) == "text" and (rivals := matches(columns, _LESSER_COLUMNS)):
-        other = columns[rivals[0]]
+def _mention_rival(
+    columns: Sequence[str], at: int, names: Sequence[str], place: object, fix: str
+) -> None:
+    """`text` may be a sign's lettering, beside prompts under one of these names."""
+    if _plain(columns[at]) == "text" and (rivals := set(matches(columns, names)) - {at}):
+        other = columns[min(rivals)]
         message = f"Read {quoted(columns[at])} in {place}, and not {quoted(other)}."
-        warn_sparingly("rival columns", other, f"{message} For that, pass --column {other}.")
+        warn_sparingly("rival columns", other, f"{message} For that, {fix.format(other)}.")
 
 
 @lru_cache(maxsize=16)
