@@ -78,6 +78,7 @@ def test_wrappers_and_optimiser_files_are_passed_over(name):
         {"model": PLAIN, "ema": {"decay": 0.99, "shadow": under("module.", EMA)}},
         {"state_dict": under("gpt.", PLAIN) | under("ema_gpt._orig_mod.", EMA)},
         {"state_dict": PLAIN | under("ema.", EMA)},
+        {"model": PLAIN, "ema": under("module.", EMA) | {"n_averaged": torch.tensor(3)}},
         {
             "state_dict": under("model._forward_module.", PLAIN)
             | {"model_ema." + key.replace(".", ""): x for key, x in EMA.items()}
@@ -90,14 +91,22 @@ def test_the_ema_is_taken_only_if_asked_for(opened, content):
     assert averaged.weight_files != opened(content).weight_files  # these key the int8 cache
 
 
+def as_lightning(trained):
+    return {"current_model_state": trained, "averaging_state": {"n_averaged": torch.tensor(3)}}
+
+
+def as_mmengine(trained):
+    return {"ema_state_dict": {"steps": torch.tensor(3)} | under("module.", trained)}
+
+
+@pytest.mark.parametrize("aside", [as_lightning, as_mmengine])
 @pytest.mark.parametrize("prefix", ["", "gpt."])
-def test_lightnings_weight_averaging_keeps_the_trained_weights_aside(opened, prefix):
-    content = {"state_dict": under(prefix, EMA), "current_model_state": under(prefix, PLAIN)}
-    content |= {"averaging_state": {"n_averaged": torch.tensor(3)}}
+def test_a_trainer_may_save_its_average_as_the_model(opened, prefix, aside):
+    content = {"state_dict": under(prefix, EMA)} | aside(under(prefix, PLAIN))
     same(trained := opened(content, ema=False), PLAIN)
     assert not trained.weight_files  # or the int8 cache would give it the average
     same(opened(content, ema=True), EMA)
-    same(opened(content), EMA)  # as Lightning itself loads it
+    same(opened(content), EMA)  # as the trainer itself loads it
 
 
 def test_an_ema_of_the_trained_tensors_alone_is_laid_over_the_rest(opened):

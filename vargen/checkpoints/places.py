@@ -13,6 +13,7 @@ from vargen.utils.errors import VargenError, some
 _LIGHTNING_EMA = "model_ema."  # and then a key without its dots
 _LIGHTNING_COUNTERS = {"decay", "num_updates"}
 _LIGHTNING_TRAINED = "current_model_state"
+_MMENGINE_TRAINED = "ema_state_dict"  # others keep a true EMA there, without the counter "steps"
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,16 @@ def plain_place(file: Checkpoint, places: Sequence[Place], what: str) -> Place:
 
 
 def unaveraged_place(file: Checkpoint, place: Place) -> Place | None:
-    """Lightning's `WeightAveraging` saves its average as the model, and the trained one here."""
-    swapped = place.part == "state_dict" and _LIGHTNING_TRAINED in parts_of(file)
-    return Place(_LIGHTNING_TRAINED, place.prefix) if swapped else None
+    """Where the trained weights lie, if the trainer saved their average as the model.
+
+    Lightning's `WeightAveraging` and MMEngine's `EMAHook` do so.
+    """
+    if place.part != "state_dict":
+        return None
+    if _LIGHTNING_TRAINED in parts_of(file):
+        return Place(_LIGHTNING_TRAINED, place.prefix)
+    swapped = "steps" in parts_of(file).get(_MMENGINE_TRAINED, ())
+    return Place(_MMENGINE_TRAINED, place.prefix) if swapped else None
 
 
 def averaged_weights(
@@ -85,6 +93,7 @@ def averaged_weights(
     ]
     if averages:
         found = dict(plain_place(file, averages, "EMA weights").read(file).weights)
+        found.pop("n_averaged", None)  # the counter of torch's AveragedModel
     else:
         stored = parts_of(file)[place.part].weights
         found = {key: stored[name] for name, key in _lightning_keys(stored, plain).items()}
