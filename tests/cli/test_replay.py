@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from family_kit import save_adapter
+
 from vargen.models.catalog import MINI_FOLDER
 from vargen.utils.images import read_image
 
@@ -25,3 +27,13 @@ def test_the_settings_that_a_moved_model_drops_are_named(vargen):
     assert "not used: temperature 0.6, negative_prompt 'pear'." in said
     assert "not used" not in vargen("generate", "--from", "own.png", "-m", "./moved", *OWN).err
     assert "not used" not in vargen("generate", "--from", "plain.png", "-m", "./moved").err
+
+
+def test_an_adapter_keeps_its_scale_on_a_moved_model(vargen):
+    shutil.copytree(MINI_FOLDER, "moved")
+    save_adapter(Path("lora"), "layers.0.out", (192, 192))
+    vargen("generate", "red apple", "--lora", "./lora", "--lora-scale", 0.05, "-o", "a.png")
+    again = ("generate", "--from", "a.png", "-m", "./moved")
+    assert "give --lora" in " ".join(vargen(*again).err.split())
+    vargen(*again, "--lora", "./lora", "-o", "b.png")
+    assert read_image("a.png").tobytes() == read_image("b.png").tobytes()
