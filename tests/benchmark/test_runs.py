@@ -197,6 +197,20 @@ def test_other_weight_files_are_refused_under_an_ema_or_an_adapter(tmp_path, par
         bench()
 
 
+def test_a_report_names_a_scale_of_zero_and_no_ema(tmp_path):
+    save_adapter(tmp_path / "lora", "layers.0.out", (192, 192))
+    pipe = VargenPipeline.from_pretrained(lora=tmp_path / "lora", lora_scale=0, ema=False)
+    run_benchmark(pipe, TINY, run := tmp_path / "run")
+    assert all(x in (run / "report.md").read_text() for x in ("scale 0.0", "ema False"))
+    held = json.loads((run / "run.json").read_text())
+    del held["settings"]["parts"]["lora_scale"], held["settings"]["parts"]["ema"]  # an older run
+    (run / "run.json").write_text(json.dumps(held))
+    assert "Reused 2 of 2" in run_benchmark(pipe, TINY, run)["notes"][0]
+    pipe.load_lora_weights(tmp_path / "lora")
+    with pytest.raises(VargenError, match="its lora_scale is"):
+        run_benchmark(pipe, TINY, run)
+
+
 def test_another_encoding_of_the_prompt_is_noticed_on_torch(tmp_path):
     pipe = VargenPipeline.from_pretrained("mini", device="cpu", precision="fp32")
     plan = replace(TINY, prompts=["red apple"], num_images=1)

@@ -70,7 +70,7 @@ class Generation:
             "parts": {
                 key: value
                 for key, value in pipe.source.items()
-                if key not in ("model", "revision") and value
+                if key not in ("model", "revision") and value is not None
             },
             "precision": pipe.precision,
             "backend": pipe.backend,

@@ -177,7 +177,10 @@ def _changes(old: Record, new: Record) -> Iterator[str]:
     for key, value in new.items():
         if key in ("weight_files", "meanings", *_SWITCHES) and key not in old:  # an older run
             continue
-        if isinstance(value, dict) and value.keys() == old.get(key, {}).keys():
+        if key == "parts":  # an older run left out a scale of 0, and --no-ema
+            held = {name: x for name, x in value.items() if not x} | old.get(key, {})
+            yield from _changes(held, {name: None for name, x in held.items() if x} | value)
+        elif isinstance(value, dict) and value.keys() == old.get(key, {}).keys():
             yield from _changes(old.get(key, {}), value)
         elif key in ("compile", "eager") and old.get(key) != value:
             yield f"it ran {'without' if value else 'with'} --{key}"
