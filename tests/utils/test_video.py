@@ -68,8 +68,9 @@ def test_a_written_clip_keeps_its_colours_and_rate_and_replaces_nothing(tmp_path
     assert_ends_alike(tmp_path / name, error=4)
     with av.open(str(tmp_path / name)) as container:
         assert [frame.time for frame in container.decode()][-1] == pytest.approx(19 / 25)
-    with pytest.raises(FileExistsError):
+    with pytest.raises(FileExistsError) as refusal:
         save_video(FRAMES, tmp_path / name)
+    assert refusal.value.filename == str(tmp_path / name)  # and not its scratch file
 
 
 def test_what_cannot_be_continued_is_named(tmp_path, monkeypatch):

@@ -141,8 +141,8 @@ def remove_scratch_files(folder: Path) -> None:
 def _publish(scratch: Path, path: Path) -> None:
     try:
         os.link(scratch, path)  # unlike a rename, this fails if another process got there first
-    except FileExistsError:
-        raise
+    except FileExistsError as error:  # which would name the scratch file
+        raise FileExistsError(error.errno, error.strerror, str(path)) from error
     except OSError:  # FAT and some network drives have no hard links
         path.touch(exist_ok=False)
         scratch.replace(path)
