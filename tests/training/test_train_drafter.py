@@ -3,10 +3,12 @@
 import functools
 import json
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
 from drafter_kit import save_untrained
+from family_kit import save_adapter
 from toy import Toy
 
 from vargen import VargenError, VargenPipeline, VargenWarning
@@ -67,6 +69,31 @@ def test_a_killed_run_resumes_with_its_samples(tmp_path, monkeypatch):
     second.train(lambda: None, lambda: False)
     assert toy_run(tmp_path).finished
     assert not toy_run(tmp_path, 5).finished
+
+
+def test_a_run_is_not_finished_until_its_last_weights_are_written(tmp_path, monkeypatch):
+    run, save = toy_run(tmp_path, 2), drafter.save_drafter
+
+    def fill_the_disk(*arguments):
+        if run.finished:
+            raise OSError("No space left on device")
+        save(*arguments)
+
+    monkeypatch.setattr(drafter, "save_drafter", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        run.train(lambda: None, lambda: False)
+    assert not toy_run(tmp_path, 2).finished
+
+
+def test_a_run_does_not_resume_under_an_adapter_of_the_embeddings(tmp_path):
+    trained = Path(__file__).parents[1] / "models/trainers/llamagen-trained/0000009.pt"
+    pipe = VargenPipeline.from_pretrained(trained, heads=2, device="cpu")
+    DrafterRun(pipe, tmp_path / "run", None, {}, 4, clock=ticking()).train(print, lambda: True)
+    shape = pipe.model.checkpoint.shapes["tok_embeddings.weight"]
+    save_adapter(tmp_path / "lora", "tok_embeddings", shape)
+    pipe.load_lora_weights(tmp_path / "lora")
+    with pytest.raises(VargenError, match="differs in its adapter"):
+        DrafterRun(pipe, tmp_path / "run", None, {}, 4, clock=ticking())
 
 
 def test_the_samples_are_bounded_in_memory_and_on_disk(tmp_path):

@@ -101,6 +101,7 @@ class DrafterRun:
         self.target = Target.of(model)
         self.settings = {
             "model": fingerprint(model, ""),  # a fine-tune may have kept its first layer
+            "adapter": [pipe.source.get(key) for key in ("lora_digest", "lora_scale")],
             "prompts": hashlib.sha256(repr(call.pairs).encode()).hexdigest()[:16],
             "sampling": asdict(call.sampling),
             "size": list(call.layout.shape),
@@ -214,6 +215,9 @@ class DrafterRun:
     def _save(self) -> None:
         counts = {"seconds": round(self.spent, 1), "drawn": self.store.drawn}
         counts["overlap"] = round(self.overlap, 3)
+        if self.learner.steps:  # before the state, which may call the run finished
+            record = counts | {"steps": self.learner.steps, "sampling": self.settings["sampling"]}
+            save_drafter(self.folder, self.learner.export(), self.target, record)
         state = {
             "format_version": STATE_VERSION,
             "settings": self.settings,
@@ -224,9 +228,6 @@ class DrafterRun:
         buffer = io.BytesIO()  # given a path, torch reports a full disk as an internal error
         torch.save(state | counts, buffer)
         write_bytes(self.folder / STATE_FILE, buffer.getvalue())
-        if self.learner.steps:
-            record = counts | {"steps": self.learner.steps, "sampling": self.settings["sampling"]}
-            save_drafter(self.folder, self.learner.export(), self.target, record)
 
     def _read_state(self) -> dict[str, Any]:
         path = self.folder / STATE_FILE
@@ -239,7 +240,8 @@ class DrafterRun:
             return {}
         try:
             state = dict(torch.load(path, map_location="cpu", weights_only=True))
-            changed = [key for key, x in self.settings.items() if state["settings"].get(key) != x]
+            held = {"adapter": self.settings["adapter"]} | state["settings"]  # older runs lack it
+            changed = [key for key, x in self.settings.items() if held.get(key) != x]
         except Exception as error:  # a damaged pickle can raise anything
             raise VargenError(
                 f"{path} cannot be read ({type(error).__name__}), so the run cannot resume. "
