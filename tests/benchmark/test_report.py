@@ -77,6 +77,17 @@ def test_runs_side_by_side_notice_weights_that_differ_past_the_first_matrix(tmp_
     assert list(rebuild(runs, tmp_path / "both")["differences"]) == ["Weight files"]
 
 
+@pytest.mark.filterwarnings("ignore:.*too few")
+def test_runs_side_by_side_notice_another_reference_of_the_same_name(mini, tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics, "load_extractor", lambda *_: thumbnail_extractor())
+    plan = replace(QUICK, methods=["ar"], features="thumbnail", clip=False)
+    runs = [tmp_path / name for name in ("first", "again", "changed")]
+    for run, seed in zip(runs, (0, 0, 1), strict=True):
+        run_benchmark(mini, replace(plan, reference=pictures(tmp_path / "real", 4, seed)), run)
+    assert not rebuild(runs[:2], tmp_path / "both")["differences"]
+    assert list(rebuild(runs, tmp_path / "all")["differences"]) == ["Reference's variance"]
+
+
 def test_a_run_that_jq_saved_again_differs_in_nothing(tmp_path, scored):
     path = shutil.copytree(scored, tmp_path / "copy") / "run.json"
     record = json.loads(path.read_text(), parse_float=lambda x: json.loads(x.removesuffix(".0")))

@@ -70,6 +70,8 @@ class Evaluator:
                 reference = replace(scorer.describe(own_reference.images()), name=OWN_REFERENCE)
             assert reference is not None
             protocol = scorer.provenance(len(prompts), reference)
+            if own_reference is None:  # tells two of one name apart; a digest would follow rounding
+                protocol["reference_variance"] = float((reference.gaussian.root**2).sum())
             if warning := metrics.small_sample_warning(len(prompts), reference.count):
                 self._note(warning)
         for judge in self._judges:

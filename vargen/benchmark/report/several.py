@@ -10,6 +10,7 @@ from vargen.benchmark.evaluator import OWN_REFERENCE, UNLIKE_REFERENCES_NOTE
 from vargen.benchmark.manifest import Manifest
 from vargen.benchmark.report.tables import Report, facts
 
+ROUNDING = 1e-3  # the share by which another device may move the variance of the same images
 WARNING = (
     "These runs differ in {}. Each ratio and change is against its own run's baseline; other "
     "figures compare across runs only where those differences do not bear on them."
@@ -42,6 +43,10 @@ def side_by_side(manifests: Sequence[Manifest], reports: Sequence[Report]) -> Re
     if "Weights" not in unlike and all(files) and len(set(files)) > 1:  # that is of one matrix
         unlike["Weight files"] = files
     protocols = [report["protocol"] for report in reports if "distance" in report["protocol"]]
+    variances = [report["protocol"].get("reference_variance") for report in reports]
+    named_alike = not unlike.keys() & {"Reference", "Features"}
+    if named_alike and all(variances) and max(variances) > min(variances) * (1 + ROUNDING):
+        unlike["Reference's variance"] = [f"{variance:.5g}" for variance in variances]
     protocol = {
         k: v for p in protocols[:1] for k, v in p.items() if all(q.get(k) == v for q in protocols)
     }
