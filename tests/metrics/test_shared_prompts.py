@@ -7,6 +7,7 @@ import pytest
 from evaluation_kit import isolated, run, thumbnail_extractor  # noqa: F401
 from PIL import Image, PngImagePlugin
 
+from vargen.benchmark.report.summary import _over_sets
 from vargen.metrics import (
     Cloud,
     Estimate,
@@ -56,6 +57,25 @@ def test_two_errors_cover_the_truth(count, width, prompts, noise, shift):
     assert (np.mean(abs(values - truth) < 2 * errors, axis=1) >= least).all()
     ratios = np.sqrt(np.square(errors).mean(1)) / values.std(1)
     assert ((ratios > 0.85) & (ratios < 2)).all()
+
+
+@pytest.mark.parametrize("key", ["kid", "kid_change"])
+@pytest.mark.parametrize("each", [2, 3])
+def test_a_report_counts_the_noise_of_a_prompts_own_pairs(key, each):
+    """Each prompt varies in its own way, as on DINOv2, so those pairs hold most of the noise."""
+    random, groups, rows = np.random.default_rng(0), np.arange(16 * each) % 16, []
+    centres, directions = 2 * random.normal(size=(2, 16, 100))[:, groups]
+
+    def draw():
+        return centres + 0.3 * directions * random.normal(size=(len(groups), 1))
+
+    for _ in range(200):
+        reference = Cloud(draw())
+        ours, plain = (kernel_distance(Cloud(draw()), reference, paired=True) for _ in range(2))
+        rows.append(_over_sets(key, [ours if key == "kid" else ours.minus(plain)], groups))
+    values, errors = np.array([(row[key], row[f"{key}_error"]) for row in rows]).T
+    assert np.mean(abs(values) < 2 * errors) > 0.9
+    assert 0.85 < np.sqrt(np.square(errors).mean()) / values.std() < 2
 
 
 def test_matching_pairs_would_make_equal_distributions_look_unequal():

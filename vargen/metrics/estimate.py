@@ -50,11 +50,13 @@ class Estimate:
             return Estimate(ratio)
         return Estimate(ratio, (self.influence - ratio * other.influence) / other.value)
 
-    def given(self, groups: np.ndarray) -> Estimate:
+    def given(self, groups: np.ndarray, *, of_pairs: bool = False) -> Estimate:
         """With its error over fresh seeds alone; `groups` [images] numbers each image's prompt.
 
         How prompts differ is no noise, since a run fixes them. A prompt with one image cannot
         show its own noise, so its whole deviation counts, which errs on the large side.
+        So does that of one with two images, in a statistic `of_pairs`: the noise of their pair
+        pulls on both alike, and would pass for the prompt's own level.
         """
         if self.influence is None:
             return self
@@ -62,7 +64,7 @@ class Estimate:
         means = np.bincount(groups, self.influence)[groups] / sizes
         within = (self.influence - means) * np.sqrt(sizes / np.maximum(sizes - 1, 1))
         whole = self.influence - self.influence.mean()
-        return Estimate(self.value, np.where(sizes > 1, within, whole))
+        return Estimate(self.value, np.where(sizes > 1 + of_pairs, within, whole))
 
 
 def flatten(scores: Mapping[str, Estimate]) -> dict[str, float | None]:

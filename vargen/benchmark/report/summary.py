@@ -146,7 +146,8 @@ def _over_sets(key: str, sets: Sequence[Estimate], groups: np.ndarray) -> Row:
     if not sets:
         return {}
     values = [one.value for one in sets]
-    errors = [error for one in sets if (error := one.given(groups).error) is not None]
+    fixed = (one.given(groups, of_pairs=key in ("kid", CHANGES["kid"])) for one in sets)
+    errors = [error for one in fixed if (error := one.error) is not None]
     row = {
         key: float(np.mean(values)),
         f"{key}_error": float(np.linalg.norm(errors) / len(sets)) if errors else None,
