@@ -16,7 +16,7 @@ NOT_MEASURED, NOT_RECORDED, NONE = "not measured", "not recorded", "–"
 UNLIKE_THROUGHPUT = "Images/s does not compare: the rows were drawn"
 
 LEGEND = (
-    "± is one standard error over fresh seeds, and errs on the large side. Changes and speed-ups "
+    "± is one standard error over fresh seeds, and rough in a small run. Changes and speed-ups "
     "are paired by prompt and seed: trust them beyond about twice their error.",
     "Steps are forward passes an image, prefill included. Latency is for one image at a time, "
     "warmed up, pixels included. Images/s is from the bulk run, in which the methods do not take "
