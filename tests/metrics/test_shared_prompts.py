@@ -210,6 +210,22 @@ def test_the_same_seeds_of_a_single_prompt_are_twins(tmp_path, capsys, monkeypat
     assert "precision" in json.loads(out) and "same prompt and seeds" in err
 
 
+@pytest.mark.parametrize(("first", "count"), [(1, 8), (2, 4), (3, 12)])
+def test_shared_seeds_choose_the_twins_of_several_prompts(first, count):
+    random, scorer, found = np.random.default_rng(0), Scorer(thumbnail_extractor()), []
+    for _ in range(100):
+        centres, noise = random.normal(size=(2, 16)), random.normal(size=(2, 32, 16))
+        sets = []
+        for start, each in ((0, 8), (first, count)):  # as --seed START --num-images EACH draws them
+            prompts, seeds = np.repeat([0, 1], each), start + np.arange(2 * each)
+            points = centres[prompts] + noise[prompts, seeds]
+            points += 0.1 * random.normal(size=points.shape)
+            records = {"prompts": list(map(str, prompts)), "seeds": list(map(str, seeds))}
+            sets.append(Statistics("set", 2 * each, points.astype("f"), **records))
+        found.append(scorer.compare(*sets)["kid"].value)
+    assert abs(np.mean(found)) < 3 * np.std(found) / np.sqrt(len(found))
+
+
 def test_twins_that_no_file_records_are_seen(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(choice, "load_extractor", lambda *_: thumbnail_extractor())
     ours = drawn(tmp_path / "ours", "abcdefghijklmnop", 0, recorded=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import count
+from itertools import count, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ class Labels(NamedTuple):
 
 
 Groups = tuple[Labels, Labels]
+Texts = Sequence[str | None]  # one for each image that records it
 
 
 class Cloud:
@@ -103,29 +104,35 @@ class Cloud:
         return self.kernel_means(self, skip_own=True)
 
 
-def twin_groups(sample: Sequence[str | None], reference: Sequence[str | None]) -> Groups | None:
+def twin_groups(
+    sample: Texts, reference: Texts, seeds: tuple[Texts, Texts] = ((), ())
+) -> Groups | None:
     """Labels that join the images of two sets by prompt; None unless two prompts are shared.
 
     A shared prompt gets as many labels as the set with fewer has images of it. So sets of equal
-    prompts pair one to one, and few pairs are lost even where there are few prompts.
+    prompts pair one to one, and few pairs are lost even where there are few prompts. Images that
+    share one of the `seeds` too are the most alike, so they are the ones that pair.
     """
     shared = Counter(filter(None, sample)) & Counter(filter(None, reference))
     if len(shared) < 2:
         return None
     ids: dict[object, int] = defaultdict(count().__next__)
+    ours, theirs = list(zip_longest(sample, seeds[0])), list(zip_longest(reference, seeds[1]))
+    alike = {(prompt, seed): seed for prompt, seed in {*ours} & {*theirs} if seed}
 
-    def label(prompts: Sequence[str | None]) -> Labels:
-        sizes, seen, rows = Counter(prompts), Counter[str](), []
-        for prompt in prompts:
-            if prompt and (twins := shared[prompt]):
+    def label(draws: Sequence[tuple[str | None, str | None]]) -> Labels:
+        sizes, seen, rows = Counter(prompt for prompt, _ in draws), Counter[str](), {}
+        ranks = [(draw not in alike, alike.get(draw, "")) for draw in draws]
+        for at in sorted(range(len(draws)), key=ranks.__getitem__):
+            if (prompt := draws[at][0]) and (twins := shared[prompt]):
                 weight = (1 - 1 / twins) * sizes[prompt] / max(sizes[prompt] - 1, 1)
-                rows.append((ids[prompt, seen[prompt] % twins], ids[prompt], weight))
+                rows[at] = ids[prompt, seen[prompt] % twins], ids[prompt], weight
                 seen[prompt] += 1
             else:
-                rows.append((ids[object()], ids[object()], 1.0))
-        return Labels(*map(np.array, zip(*rows, strict=True)))
+                rows[at] = ids[object()], ids[object()], 1.0
+        return Labels(*map(np.array, zip(*(rows[at] for at in sorted(rows)), strict=True)))
 
-    return label(sample), label(reference)
+    return label(ours), label(theirs)
 
 
 def count_twins(sample: Cloud, reference: Cloud) -> int:

@@ -284,7 +284,8 @@ def copied_images_warning(images: Statistics) -> str | None:
 
 
 def _twins(sample: Statistics, reference: Statistics) -> Groups | None:
-    return twin_groups(*([p and tidy_prompt(p) for p in s.prompts] for s in (sample, reference)))
+    ours, theirs = ([p and tidy_prompt(p) for p in one.prompts] for one in (sample, reference))
+    return twin_groups(ours, theirs, (sample.seeds, reference.seeds))
 
 
 def _seed_twins(sample: Statistics, reference: Statistics) -> Groups | None:
