@@ -214,6 +214,21 @@ def test_a_shard_stands_for_its_own_index_and_a_stale_index_loses(tmp_path):
         load_model(folder / "words.safetensors")
 
 
+def test_shards_that_were_saved_beside_a_whole_file_are_mentioned(tmp_path):
+    folder, shard = tmp_path / "model-512", "model-00001-of-00001.safetensors"
+    folder.mkdir()
+    save_lumina(folder, 1)
+    base = load_file(folder / "model.safetensors")
+    save_file({key: x * 2 for key, x in base.items()}, folder / shard)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(base, shard)}))
+    with pytest.warns(VargenWarning, match=r"not the shards.*name .*index\.json"):
+        assert [file.name for file in load_model(folder).weight_files] == ["model.safetensors"]
+    assert [file.name for file in load_model(index).weight_files] == [shard]
+    (folder / shard).unlink()  # as transformers leaves it after saving one file
+    assert [file.name for file in load_model(folder).weight_files] == ["model.safetensors"]
+
+
 @pytest.mark.parametrize("name", ["Janus-Pro-1B", "deepseek-ai/Janus-Pro-1B"])
 def test_a_local_copy_beats_the_hub_id_that_it_is_named_after(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)

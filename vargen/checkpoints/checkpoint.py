@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from vargen.checkpoints.pickles import EMA, WRAPPERS
 from vargen.checkpoints.weight_files import Weight, index_file
-from vargen.utils.errors import VargenError
+from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import read_json
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -262,6 +263,7 @@ def index_of(shard: Path) -> Path:
 def _weights_in(folder: Path) -> Path:
     for name in WEIGHT_NAMES:
         if (folder / name).exists():
+            _mention_shards_beside(folder / name)
             return folder / name
     files = weight_files(folder)
     if len(files) != 1:
@@ -271,3 +273,13 @@ def _weights_in(folder: Path) -> Path:
             "index of their shards. Finish the download, or name one file."
         )
     return files[0]
+
+
+def _mention_shards_beside(file: Path) -> None:
+    """transformers leaves the old, whole file when it saves shards in its folder."""
+    index = file.with_name(f"{file.name}.index.json")
+    with suppress(VargenError):  # there is no index, or it is some other program's file
+        shards = [file.with_name(name) for name in shard_names(index) if name != file.name]
+        if shards and all(map(Path.exists, shards)):
+            message = f"{file} is used, and not the shards beside it. For those, name {index}."
+            warnings.warn(message, VargenWarning, stacklevel=4)
