@@ -229,6 +229,16 @@ def test_shards_that_were_saved_beside_a_whole_file_are_mentioned(tmp_path):
     assert [file.name for file in load_model(folder).weight_files] == ["model.safetensors"]
 
 
+def test_weights_that_only_the_config_names_are_mentioned(tmp_path):
+    (folder := tmp_path / "model-512").mkdir()
+    save_lumina(folder, 1)
+    config = json.loads((folder / "config.json").read_text())
+    named = config | {"transformers_weights": "tuned.safetensors"}
+    (folder / "config.json").write_text(json.dumps(named))
+    with pytest.warns(VargenWarning, match=r"not 'tuned\.safetensors'"):
+        load_model(folder)
+
+
 @pytest.mark.parametrize("name", ["Janus-Pro-1B", "deepseek-ai/Janus-Pro-1B"])
 def test_a_local_copy_beats_the_hub_id_that_it_is_named_after(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)

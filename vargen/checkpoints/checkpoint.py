@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from vargen.checkpoints.pickles import EMA, WRAPPERS
 from vargen.checkpoints.weight_files import Weight, index_file
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError, VargenWarning, quoted
 from vargen.utils.files import read_json
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -263,7 +263,7 @@ def index_of(shard: Path) -> Path:
 def _weights_in(folder: Path) -> Path:
     for name in WEIGHT_NAMES:
         if (folder / name).exists():
-            _mention_shards_beside(folder / name)
+            _mention_rivals(folder / name)
             return folder / name
     files = weight_files(folder)
     if len(files) != 1:
@@ -275,8 +275,13 @@ def _weights_in(folder: Path) -> Path:
     return files[0]
 
 
-def _mention_shards_beside(file: Path) -> None:
-    """transformers leaves the old, whole file when it saves shards in its folder."""
+def _mention_rivals(file: Path) -> None:
+    """Other weights that the folder may mean. Saving in shards leaves an old, whole file."""
+    with suppress(VargenError):  # a family that needs the config reports its faults
+        named = read_json(file.with_name("config.json")).get("transformers_weights")
+        if named and named != file.name:
+            message = f"{file} is used, and not {quoted(named)}, which config.json names."
+            warnings.warn(f"{message} For that, name it as the model.", VargenWarning, 4)
     index = file.with_name(f"{file.name}.index.json")
     with suppress(VargenError):  # there is no index, or it is some other program's file
         shards = [file.with_name(name) for name in shard_names(index) if name != file.name]
