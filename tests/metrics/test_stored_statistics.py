@@ -98,8 +98,9 @@ def test_dinov2s_digest_does_not_follow_key_names(tmp_path, monkeypatch):
 
 
 def test_an_adapter_beside_dinov2_makes_it_other_weights(tmp_path):
-    from peft import LoraConfig, get_peft_model
     from transformers import Dinov2Config, Dinov2Model
+
+    peft = pytest.importorskip("peft")  # the check of minimum versions does without it
 
     def read():
         scorer = Scorer(load_extractor("dinov2-small", tmp_path / "dino", "cpu"))
@@ -109,8 +110,8 @@ def test_an_adapter_beside_dinov2_makes_it_other_weights(tmp_path):
     (network := Dinov2Model(config)).save_pretrained(tmp_path / "dino")
     plain, before = read()
     save_statistics(before, plain.protocol, tmp_path / "plain.npz")
-    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    get_peft_model(network, lora).save_pretrained(tmp_path / "dino")
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(network, lora).save_pretrained(tmp_path / "dino")
     with pytest.warns(VargenWarning, match="adapter"):
         adapted, after = read()
     assert not np.allclose(before.features, after.features)  # the cache must not answer for both
