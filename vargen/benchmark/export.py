@@ -32,8 +32,8 @@ def export_npz(store: RunStore) -> None:
     except VargenError:
         headers = {}
     whole = headers.keys() == {ADM_KEY, PROMPTS_KEY} and headers[ADM_KEY].shape[0] == store.count
-    drawn = max(store.image(index).stat().st_mtime_ns for index in range(store.count))
-    if not whole or path.stat().st_mtime_ns < drawn:
+    drawn = (store.image(index).stat().st_mtime_ns for index in range(store.count))
+    if not whole or path.stat().st_mtime_ns < max(drawn):
         write_adm_npz(store.images(), path)
 
 

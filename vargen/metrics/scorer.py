@@ -6,6 +6,8 @@ import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from vargen.metrics.arrays import array_headers, image_key
 from vargen.metrics.estimate import Estimate
 from vargen.metrics.extractors import INCEPTIONS, Extractor
@@ -259,8 +261,8 @@ def shared_images_warning(sample: Statistics, reference: Statistics) -> str | No
     """What to tell the user if some images are in both sets."""
     if sample.features is None or reference.features is None:
         return None
-    theirs = {hash(row.tobytes()) for row in reference.features}
-    if not (count := sum(hash(row.tobytes()) in theirs for row in sample.features)):
+    theirs = set(_row_hashes(reference.features))
+    if not (count := sum(row in theirs for row in _row_hashes(sample.features))):
         return None
     return (
         f"{count:,} images are in both sets, which makes every figure too good. "
@@ -273,7 +275,7 @@ def copied_images_warning(images: Statistics) -> str | None:
     if images.features is None or any(images.seeds):  # `Records` tells copies from like draws
         return None
     total = len(images.features)
-    copies = total - len({hash(row.tobytes()) for row in images.features})
+    copies = total - len(set(_row_hashes(images.features)))
     if copies <= USUAL_COPIES * total:
         return None
     return (
@@ -281,6 +283,11 @@ def copied_images_warning(images: Statistics) -> str | None:
         "the kernel distance and lowers precision or recall. Keep one of each, unless the model "
         "drew them so."
     )
+
+
+def _row_hashes(features: np.ndarray) -> list[int]:
+    """Copies of an image have the same features, bit for bit."""
+    return [hash(row.tobytes()) for row in features]
 
 
 def _twins(sample: Statistics, reference: Statistics) -> Groups | None:

@@ -58,9 +58,10 @@ def decode_text(data: bytes, name: object) -> str:
             f"{name} is not whole UTF-8, UTF-16, UTF-32 or Windows-1252 text. "
             "Save the file as UTF-8 text or CSV."
         )
-    text = re.sub(r"\r+\n|\r", "\n", _RESIDUE.sub("", found.unicode_markup or ""))
-    if joined := _INNER_NUL.search(found.unicode_markup or ""):
-        number = joined.string.count("\n", 0, joined.start()) + 1
+    decoded = found.unicode_markup or ""
+    text = re.sub(r"\r+\n|\r", "\n", _RESIDUE.sub("", decoded))
+    if joined := _INNER_NUL.search(decoded):
+        number = decoded.count("\n", 0, joined.start()) + 1
         message = f"In line {number} of {name}, the text around a NUL character is joined."
         fix = "If it separates prompts, write one a line."
         warn_sparingly("files with NUL characters", str(name), f"{message} {fix}")
