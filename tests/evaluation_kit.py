@@ -80,7 +80,7 @@ def inception_file(tmp_path, monkeypatch):
     """A stand-in that passes for the published file."""
     path = tmp_path / "inception-2015-12-05.pt"
     torch.manual_seed(0)
-    with warnings.catch_warnings(action="ignore"):  # newer torch deprecates TorchScript
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of newer torch
         torch.jit.script(ScriptedInception()).save(str(path))
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     published = replace(inception.TORCHSCRIPT_INCEPTION, sha256=digest)

@@ -91,7 +91,7 @@ class NamedLayers(nn.Module):
 def scripted(tmp_path, monkeypatch):
     torch.manual_seed(0)
     network, path = NamedLayers(), tmp_path / "named.pt"
-    with warnings.catch_warnings(action="ignore"):  # newer torch deprecates TorchScript
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of newer torch
         torch.jit.script(network).save(str(path))
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     published = replace(inception.TORCHSCRIPT_INCEPTION, sha256=digest)

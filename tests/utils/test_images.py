@@ -290,8 +290,10 @@ def fits(samples):
 
 def test_a_signed_fits_is_refused_and_not_wrapped_around():
     assert np.array_equal(grey(fits(RAMP)), RAMP)
-    with pytest.raises(VargenError, match=r"signed|black and white"):  # by Pillow's version
-        read_image(fits(RAMP.astype(np.uint16) * 257))
+    wide = fits(RAMP.astype(np.uint16) * 257)
+    as_16_bits = Image.open(io.BytesIO(wide)).mode == "I;16"  # Pillow 10.1 takes it for 32
+    with pytest.raises(VargenError, match="signed" if as_16_bits else "black and white"):
+        read_image(wide)
 
 
 def psd(colour_mode, channels):
