@@ -37,9 +37,11 @@ from vargen.runtime.plan import Plan
 from vargen.runtime.progress import Progress
 from vargen.runtime.stepping import IdleSteppers
 from vargen.runtime.streaming import stream_call
+from vargen.utils.arithmetic import FIRST, LATEST
 from vargen.utils.devices import choose_device, free_memory
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.images import read_image
+from vargen.utils.sampling import check_number
 
 WARM_UP_STEPS = 4
 StepCallback = Callable[["VargenPipeline", int, int, dict[str, Any]], object]
@@ -61,10 +63,11 @@ class VargenPipeline:
         backend: str = "auto",
         compile: bool = False,
         cuda_graphs: bool = True,
+        arithmetic: int = LATEST,
     ) -> None:
         self.model = model
         self._compile, self._cuda_graphs = compile, cuda_graphs
-        self._place(choose_device(device), precision, backend)
+        self._place(choose_device(device), precision, backend, arithmetic)
         self._asked_precision = precision
         self.source: dict[str, Any] = {"model": model.name, **(model.opened_with or {})}
 
@@ -78,6 +81,7 @@ class VargenPipeline:
         backend: str = "auto",
         compile: bool = False,
         cuda_graphs: bool = True,
+        arithmetic: int = LATEST,
         size: int | None = None,
         heads: int | None = None,
         tokenizer: str | Path | None = None,
@@ -101,6 +105,7 @@ class VargenPipeline:
             backend: `auto`, `torch`, `triton` (NVIDIA GPUs) or `c` (the CPU kernel).
             compile: Fuse each step's small operations with `torch.compile`. Slow to start.
             cuda_graphs: On CUDA, replay each step as a graph. False runs it eagerly.
+            arithmetic: To draw a stored picture again, the one that its settings name.
             lora, lora_scale: See `load_lora_weights`.
             dtype, torch_dtype: The precision, as transformers and diffusers name it.
             revision to local_files_only: How the hub is asked, as in those libraries.
@@ -129,9 +134,8 @@ class VargenPipeline:
             check=lambda core: check_fits(str(source), core, device, resolved),
             adapter=adapter,
         )
-        return cls(
-            model, device, precision, backend=backend, compile=compile, cuda_graphs=cuda_graphs
-        )
+        running: dict[str, Any] = {"compile": compile, "cuda_graphs": cuda_graphs}
+        return cls(model, device, precision, backend=backend, arithmetic=arithmetic, **running)
 
     @property
     def device(self) -> torch.device:
@@ -154,8 +158,9 @@ class VargenPipeline:
         *,
         backend: str | None = None,
         dtype: torch.dtype | None = None,
+        arithmetic: int | None = None,
     ) -> VargenPipeline:
-        """Change the device, precision or back end. The weights are read again on next use."""
+        """Change the device, precision, back end or arithmetic. The weights are then read again."""
         if isinstance(device, torch.dtype):
             device, precision = None, name_precision(precision, device)
         precision = name_precision(precision, dtype)
@@ -163,8 +168,9 @@ class VargenPipeline:
         asked = precision or self._asked_precision
         backend = backend or self.network.asked_backend
         wanted = (device, choose_precision(asked, device, backend, self.model), backend)
-        if wanted != (self.device, self.precision, self.network.asked_backend):
-            self._place(*wanted)
+        held = (self.device, self.precision, self.network.asked_backend)
+        if wanted != held or arithmetic not in (None, self.network.arithmetic):
+            self._place(*wanted, arithmetic)
         self._asked_precision = asked
         return self
 
@@ -292,7 +298,8 @@ class VargenPipeline:
 
     def plan(self, method: str | Method | None = None) -> Plan:
         """This model under a method, with any drafter loaded; what a `Scheduler` builds on."""
-        return Plan(self.network, method, self.source, self._pixels, self._idle)
+        with self.network.computing():
+            return Plan(self.network, method, self.source, self._pixels, self._idle)
 
     def warm_up(self, prompt: Any = None, **options: Any) -> None:
         """Load all that is loaded lazily and take some steps, so that the next call times true.
@@ -331,10 +338,12 @@ class VargenPipeline:
                 raise VargenError("Pass either image or video, but not both.")
             count = video_inputs.input_frames(model, video, num_input_frames)
             size = model.layout(height, width, count)
-            return video_inputs.encode_clips(model, self.device, image, video, count, size)
+            with self.network.computing():
+                return video_inputs.encode_clips(model, self.device, image, video, count, size)
         layout = self.model.layout(height, width)
         images = map(read_image, image_inputs.list_images(image, "image"))
-        return torch.stack([image_inputs.encode(self.network, one, layout) for one in images])
+        with self.network.computing():
+            return torch.stack([image_inputs.encode(self.network, one, layout) for one in images])
 
     def decode(self, tokens: Tensor, output_type: str = "pil") -> Any:
         """Pixels for int64 `tokens` [images, rows, columns], or [images, tokens] for scales.
@@ -347,14 +356,18 @@ class VargenPipeline:
         tokens = request.check_tokens(self.model, tokens)
         return stack_images([self._pixels(grid, output_type) for grid in tokens])
 
-    def _place(self, device: torch.device, precision: str, backend: str) -> None:
-        self.network = LoadedModel(self.model, device, precision, backend)
+    def _place(
+        self, device: torch.device, precision: str, backend: str, arithmetic: int | None = None
+    ) -> None:
+        arithmetic = self.network.arithmetic if arithmetic is None else arithmetic
+        arithmetic = check_number("arithmetic", arithmetic, FIRST, LATEST, whole=True)
+        self.network = LoadedModel(self.model, device, precision, backend, arithmetic)
         self.network.execution = Execution.choose(device, self._compile, self._cuda_graphs)
         self._idle = IdleSteppers()  # here, as on the network it would form a reference cycle
 
     def _pixels(self, grid: Tensor, output_type: str) -> Any:
         """One image at a time: memory stays flat, and pixels do not depend on the batch."""
-        with torch.no_grad():
+        with torch.no_grad(), self.network.computing():
             pixels = self.model.tokenizer.to(self.device).decode(grid[None].to(self.device))[0]
         return convert_pixels(pixels, output_type, self.model.truncates_pixels)
 

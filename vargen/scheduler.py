@@ -93,7 +93,7 @@ class Scheduler:
                 f"A request is one image, and this one asks for {call.count}. Add each by itself."
             )
         if call.layout not in self._layouts:  # a method checks its options as it is built
-            with torch.inference_mode():
+            with torch.inference_mode(), self._plan.network.computing():
                 self.method.decoder(self._loop.setup.changed(layout=call.layout, batch_size=1))
             self._layouts.add(call.layout)
         ticket, self._tickets = self._tickets, self._tickets + 1

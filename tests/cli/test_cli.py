@@ -68,7 +68,7 @@ def test_a_picture_replays_from_its_settings(vargen, suffix):
     options = ["--method", "mc-sjd:window=8", "--top-k", 9, "--cfg", 2, "--negative-prompt", "wolf"]
     first = vargen("generate", "house", "fox 狐", *options, "-o", f"a{suffix}").lines[1]
     stored = json.loads(vargen("info", first, "--json").out)
-    assert (stored["prompt"], stored["top_k"], stored["format_version"]) == ("fox 狐", 9, 2)
+    assert (stored["prompt"], stored["top_k"], stored["format_version"]) == ("fox 狐", 9, 3)
     assert "fox 狐" in vargen("info", first).out
     assert "another picture" not in vargen("generate", "--from", first, "-o", f"b{suffix}").err
     assert Path(f"b{suffix}").read_bytes() == Path(first).read_bytes()

@@ -123,7 +123,8 @@ def given(arguments: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
 def pipeline_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """A command's model options, as the pipeline's keywords."""
     switch = {True: {"compile": True}, False: {"cuda_graphs": False}, None: {}}
-    return given(arguments, MODEL.keys() - {"model", "compile"}) | switch[arguments.get("compile")]
+    keys = (MODEL.keys() - {"model", "compile"}) | {"arithmetic"}  # which only --from sets
+    return given(arguments, keys) | switch[arguments.get("compile")]
 
 
 def names_video_model(arguments: dict[str, Any]) -> bool:

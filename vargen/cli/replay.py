@@ -37,7 +37,7 @@ def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
                 f"Warning: {path} had the adapter {settings.lora}. To keep it, give --lora.",
                 "yellow",
             )
-        kept = ["prompt", "seed", "method", "device", "precision", "backend"]
+        kept = ["prompt", "seed", "method", "device", "precision", "backend", "arithmetic"]
         kept += ["lora_scale"] * ("lora" in arguments and "lora_scale" in stored)
         left = {k: x for k, x in stored.items() if k not in (*kept, *arguments, *_OF_THE_MODEL)}
         stored = {key: stored[key] for key in kept}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -23,6 +23,7 @@ from vargen.engine.graphs import Execution
 from vargen.models.base import Embedder, Model, Stack
 from vargen.models.layout import Layout
 from vargen.models.transformer.core import CoreConfig
+from vargen.utils.arithmetic import FIRST, LATEST, computing
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.lazy import Latest, lazy
 
@@ -71,11 +72,18 @@ class LoadedModel:
 
     Attributes:
         backend_name: Never `auto`. It changes if `auto` falls back as the weights are read.
+        arithmetic: See `utils/arithmetic.py`.
     """
 
     def __init__(
-        self, model: Model, device: torch.device, precision: str, backend: str = "auto"
+        self,
+        model: Model,
+        device: torch.device,
+        precision: str,
+        backend: str = "auto",
+        arithmetic: int = LATEST,
     ) -> None:
+        self.arithmetic = arithmetic
         self.model, self.device, self.asked_backend = model, device, backend
         if model.core.head_size % 2:  # the back ends take a head's channels in pairs
             raise VargenError(
@@ -92,6 +100,11 @@ class LoadedModel:
         self.execution = Execution.choose(device)
         self._embedder: Latest[Embedder] = Latest()
 
+    def computing(self) -> AbstractContextManager[None]:
+        """Where all work for its pictures runs, and no callback of the caller's does."""
+        # The other back ends round by the device anyway, so float64 would only cost them time.
+        return computing(self.arithmetic if self.backend_name == "c" else FIRST, self.device)
+
     @lazy
     def backend(self) -> Backend:
         """The core, loaded."""
@@ -103,14 +116,16 @@ class LoadedModel:
         """Any core, made ready as the model's own is."""
         may_fall_back = self.asked_backend == "auto"
         how = (self.device, self.precision, self.backend_name)
-        return load_backend(stack, *how, self.model, may_fall_back)
+        with self.computing():
+            return load_backend(stack, *how, self.model, may_fall_back)
 
     def embedder(self, layout: Layout) -> Embedder:
         """The model's embedder, on the device."""
         dtype = torch.float32 if self.device.type == "mps" else None  # older Macs have no bf16
-        return self._embedder.get(
-            layout, lambda: self.model.embedder(layout).to(dtype=dtype).to(self.device)
-        )
+        with self.computing():
+            return self._embedder.get(
+                layout, lambda: self.model.embedder(layout).to(dtype=dtype).to(self.device)
+            )
 
 
 class PerModel(Generic[T]):

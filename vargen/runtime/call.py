@@ -86,7 +86,8 @@ class Call:
         self.grids: list[Tensor] = []
         self.top = 0  # the row of pixels at which a result starts
         if arguments.image_task is None:
-            self._read_inputs()
+            with plan.network.computing():
+                self._read_inputs()
         clips = isinstance(model, VideoModel)  # each input stands for a prompt
         if len(prompts) == 1 and (len(self.grids) not in (0, 1, images) or clips):
             prompts *= len(self.grids)
@@ -110,7 +111,8 @@ class Call:
                 _condition_all(one, self.pairs, self.layout) for one in plan.models(self.layout)
             ]
         else:
-            self._read_image_prompts(arguments.image_task)
+            with plan.network.computing():
+                self._read_image_prompts(arguments.image_task)
         self.lengths = [max(one.length for one in each) for each in self.conditionings]
         if arguments.output_type != "tokens":
             _ = model.tokenizer  # if it is missing, say so before the long part
@@ -189,7 +191,8 @@ class Call:
 
     def logprobs(self, index: int, tokens: Tensor) -> Tensor:
         """The log-probability of each of an image's tokens; see `token_logprobs`."""
-        return token_logprobs(self.plan.network, self.layout, self.job(index), tokens)
+        with self.plan.network.computing():
+            return token_logprobs(self.plan.network, self.layout, self.job(index), tokens)
 
     def pixels(self, tokens: Tensor, output_type: str) -> Any:
         """One image as `Generated.image` holds it."""
@@ -227,6 +230,7 @@ class Call:
             precision=network.precision,
             device=network.device.type,
             backend=network.backend_name,
+            arithmetic=network.arithmetic,
             vargen_version=__version__,
         )
 

@@ -109,7 +109,8 @@ class Loop:
     def advance(self) -> bool:
         """Fill the free lanes, and take one step. False if no step was due."""
         try:
-            return self.within_memory(self._advance)
+            with self.setup.network.computing():
+                return self.within_memory(self._advance)
         except FaultyMethod as error:
             self._recover(VargenError(f"The method {self.method.name} is faulty: {error}"), error)
         except Exception as error:
@@ -162,7 +163,7 @@ class Loop:
             network = self.setup.network
             if network.device.type == "cuda" or network.model.core.parameters > LARGE_MODEL:
                 gc.collect()  # an old decoder's cache may be waiting in a reference cycle
-            with torch.inference_mode():
+            with torch.inference_mode(), network.computing():
                 self._stepper = Stepper(self.method.decoder(self.setup))
         return self._stepper
 
@@ -234,7 +235,7 @@ class Loop:
 
     def _finished(self, lane: int, request: Request) -> Finished:
         decoder = self._open().decoder
-        with torch.inference_mode():
+        with torch.inference_mode(), self.setup.network.computing():
             check_finished(self.method, decoder, lane)
             tokens = decoder.final_tokens(lane, request.job)
         check_known(self.method, request.job, request.layout, tokens)

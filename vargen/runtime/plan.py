@@ -68,7 +68,8 @@ class Plan:
             source, tokenizer=tokenizer, classes=self.source.get("classes"), access=access
         )
         network = self.network
-        return LoadedModel(model, network.device, network.precision, network.asked_backend)
+        how = (network.device, network.precision, network.asked_backend, network.arithmetic)
+        return LoadedModel(model, *how)
 
     def models(self, layout: Layout) -> list[Model]:
         """Those that read a prompt: the model, and any that drafts for it in this layout."""

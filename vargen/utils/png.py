@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from vargen.utils.errors import VargenError
 from vargen.utils.files import check_version, write_bytes
 
-FORMAT_VERSION = 2  # version 1 has no key from `revision` on
+FORMAT_VERSION = 3  # version 1 has no key from `revision` on, and version 2 no `arithmetic`
 KEY = "vargen"
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 MAX_SEGMENT_BYTES = 60_000  # a JPEG's metadata lies in segments of under 64 KiB
@@ -33,6 +33,7 @@ class Settings:
         lora, lora_digest, lora_scale: Where the adapter lay, what it held, and its strength.
         input, input_digest: The argument that gave some of its tokens, and a digest of those.
         num_frames, num_input_frames: Of a clip, and of the video that it continues.
+        arithmetic: How the kernel's inputs were rounded; see `utils/arithmetic.py`.
     """
 
     model: str
@@ -69,6 +70,7 @@ class Settings:
     backend: str | None = None
     num_frames: int | None = None
     num_input_frames: int | None = None
+    arithmetic: int = 1
 
     def record(self) -> dict[str, Any]:
         """As stored: JSON-ready, with the format's version and without what is unset."""
@@ -175,6 +177,8 @@ def read_settings(path: Path | str) -> Settings:
     check_version(record, FORMAT_VERSION, path)
     kinds = typing.get_type_hints(Settings)
     values: dict[str, Any] = dict.fromkeys(kinds) | record
+    if record["format_version"] < 3:
+        values["arithmetic"] = 1
     for key, kind in kinds.items():
         if not _fits(values[key], kind):
             raise VargenError(
