@@ -209,7 +209,7 @@ def test_on_a_phone_the_progress_and_the_result_are_in_view(site, name):
     site.held.free.set()
     expect(start).to_have_attribute("aria-busy", "false")
     expect(status(tab)).to_have_text("Done")
-    for part in tab.locator("figure > .vg-frame, .vg-verdict").all():
+    for part in tab.locator("figure > .vg-frame, .vg-comparison").all():
         expect(part).to_be_in_viewport(ratio=0.99)
     assert site.page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
@@ -320,8 +320,8 @@ def test_painted_cells_are_redrawn_and_the_others_kept(site, mini, tmp_path):
 def test_a_race_against_itself_has_no_winner_and_two_file_names(site, tmp_path):
     tab = race_tab(site, "ar", "ar", seed="3")
     run(tab)
-    verdicts = tab.locator(".vg-verdict b")
-    expect(verdicts).to_have_text(["About the same time", "Same steps", "Identical"])
+    comparisons = tab.locator(".vg-comparison b")
+    expect(comparisons).to_have_text(["About the same time", "Same steps", "Identical"])
     names = [download(link, tmp_path / "x") for link in tab.get_by_role("link", name="PNG").all()]
     assert names == ["a-left-ar-3.png", "a-right-ar-3.png"]
 
@@ -333,7 +333,7 @@ def test_the_faster_method_is_named_on_the_left_too(site, monkeypatch):
     monkeypatch.setattr(racing, "race", timed_by_steps)
     tab = race_tab(site, "zipar:window=1", "ar")
     run(tab)
-    expect(tab.locator(".vg-verdict p")).to_contain_text(
+    expect(tab.locator(".vg-comparison p")).to_contain_text(
         ["× faster with zipar:window=1 on cpu", "× fewer steps with zipar:window=1"]
     )
 

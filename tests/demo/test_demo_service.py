@@ -1,4 +1,4 @@
-"""The demo's queue, previews and verdicts, without a server."""
+"""The demo's queue, previews and comparisons, without a server."""
 
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from toy import toy_pipeline
 
 from vargen import VargenError
 from vargen.acceleration import parse_method
-from vargen.demo import drawing, racing, verdict
+from vargen.demo import comparison, drawing, racing
 from vargen.demo.requests import parse_request
 from vargen.demo.service import MAX_REQUESTS, Service
 
@@ -110,7 +110,7 @@ def lane(method, runs=(1.0,), steps=256):
     ],
 )
 def test_a_winner_must_stand_clear_of_the_noise(method, runs, headline, winner):
-    found = verdict.by_seconds([lane(method, runs), lane("ar", (0.95, 1.0, 1.05))], "cpu")
+    found = comparison.by_seconds([lane(method, runs), lane("ar", (0.95, 1.0, 1.05))], "cpu")
     assert (found.headline, found.winner) == (headline, winner)
     if winner:
         assert found.detail == f"with {method if winner == 'left' else 'ar'} on cpu"
@@ -118,7 +118,7 @@ def test_a_winner_must_stand_clear_of_the_noise(method, runs, headline, winner):
 
 def test_one_slow_run_in_seven_does_not_hide_a_winner():
     lanes = [lane("ar", (1.0,) * 6 + (0.9,)), lane("exact", (0.5,) * 6 + (0.95,))]
-    assert verdict.by_seconds(lanes, "cpu").winner == "right"
+    assert comparison.by_seconds(lanes, "cpu").winner == "right"
 
 
 @pytest.mark.parametrize(
@@ -131,5 +131,5 @@ def test_one_slow_run_in_seven_does_not_hide_a_winner():
     ],
 )
 def test_fewer_steps_are_credited_by_name(method, steps, words):
-    found = verdict.by_steps([lane(method, steps=steps), lane("exact")])
+    found = comparison.by_steps([lane(method, steps=steps), lane("exact")])
     assert f"{found.headline} {found.detail}" == words

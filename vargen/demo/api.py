@@ -9,7 +9,7 @@ from typing import Any
 
 import gradio as gr
 
-from vargen.demo import racing, verdict
+from vargen.demo import comparison, racing
 from vargen.demo.drawing import Frame
 from vargen.demo.encoding import png_base64
 from vargen.demo.requests import choose_model, parse_request
@@ -85,7 +85,7 @@ def add_api(service: Service) -> None:
                 reply = _reply(update)
                 if update.state == "done":
                     reply["identical"] = racing.identical(update.work)
-                    reply["faster"] = verdict.by_seconds(update.work, request.pipe.device).winner
+                    reply["faster"] = comparison.by_seconds(update.work, request.pipe.device).winner
                     reply["lanes"] = [_lane(lane) for lane in update.work]
                 yield reply
 

@@ -83,7 +83,7 @@ class PreviewBudget:
 
 
 class Drawing:
-    """A `Job` whose work is a `Frame` for each image."""
+    """A `Task` whose work is a `Frame` for each image."""
 
     def __init__(self, worker: Worker, budget: PreviewBudget, request: Request) -> None:
         self.request, self._budget = request, budget

@@ -57,7 +57,7 @@ Watch = Callable[[Lap | None], None]
 
 
 class Race:
-    """A `Job` that has the worker to itself, so that it times true."""
+    """A `Task` that has the worker to itself, so that it times true."""
 
     def __init__(self, worker: Worker, request: Request) -> None:
         self._lap: Lap | None = None

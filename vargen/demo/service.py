@@ -25,7 +25,7 @@ HANDOVER_SECONDS = 3.0
 Updates = Generator[Update, None, None]
 
 
-class Job(Protocol):
+class Task(Protocol):
     """A request that the worker has been given."""
 
     @property
@@ -56,7 +56,7 @@ class Job(Protocol):
 
 @dataclass(eq=False)
 class _Entry:
-    job: Job
+    task: Task
     owner: object
     stopped: bool = False
     told: threading.Event = field(default_factory=threading.Event)  # its last update has gone
@@ -92,11 +92,11 @@ class Service:
         entries = list(filter(chosen, list(self._entries)))
         for entry in entries:
             entry.stopped = True
-            entry.job.cancel()
+            entry.task.cancel()
         return entries
 
-    def _follow(self, submit: Callable[[], Job], owner: object) -> Updates:
-        """Yield the job's state at every tick. Closing the iterator stops the job."""
+    def _follow(self, submit: Callable[[], Task], owner: object) -> Updates:
+        """Yield the task's state at every tick. Closing the iterator stops the task."""
         with self._lock:
             replaced = self._stop(lambda entry: owner is not None and entry.owner == owner)
             if sum(not entry.stopped for entry in self._entries) >= MAX_REQUESTS:
@@ -107,40 +107,40 @@ class Service:
             for old in replaced:  # or its "stopped" might cover this one's results
                 old.told.wait(HANDOVER_SECONDS)
             deadline = time.monotonic() + CHECK_SECONDS
-            while not (entry.job.checked or entry.stopped):
-                if time.monotonic() > deadline or not _tick(entry.job, 0.005):
+            while not (entry.task.checked or entry.stopped):
+                if time.monotonic() > deadline or not _tick(entry.task, 0.005):
                     break
             while last is None or last.state in ("waiting", "running"):
                 if last:
-                    _tick(entry.job, TICK_SECONDS)
+                    _tick(entry.task, TICK_SECONDS)
                 yield (last := self._update(entry))
         except Exception:
             if last:
                 yield Update("stopped", last.work, notes=last.notes)
             raise
         finally:
-            entry.job.cancel()
+            entry.task.cancel()
             self._entries.remove(entry)
             entry.told.set()
 
     def _ahead(self, entry: _Entry) -> int:
         earlier = list(self._entries)
         earlier = earlier[: earlier.index(entry)]
-        return sum(not all(future.done() for future in one.job.futures) for one in earlier)
+        return sum(not all(future.done() for future in one.task.futures) for one in earlier)
 
     def _update(self, entry: _Entry) -> Update:
-        job = entry.job
-        ended = all(future.done() for future in job.futures)  # first, as stopping ends them too
+        task = entry.task
+        ended = all(future.done() for future in task.futures)  # first, as stopping ends them too
         if entry.stopped:
-            return Update("stopped", job.progress(), notes=job.notes)
+            return Update("stopped", task.progress(), notes=task.notes)
         if ended:
-            return Update("done", job.result(), notes=job.notes)
-        ahead = 0 if job.started else self._ahead(entry)
-        return Update("waiting" if ahead else "running", job.progress(), ahead, job.notes)
+            return Update("done", task.result(), notes=task.notes)
+        ahead = 0 if task.started else self._ahead(entry)
+        return Update("waiting" if ahead else "running", task.progress(), ahead, task.notes)
 
 
-def _tick(job: Job, seconds: float) -> bool:
-    """Wait that long, or until a part of the job ends. False if all had ended."""
-    pending = [future for future in job.futures if not future.done()]
+def _tick(task: Task, seconds: float) -> bool:
+    """Wait that long, or until a part of the task ends. False if all had ended."""
+    pending = [future for future in task.futures if not future.done()]
     wait(pending, seconds, FIRST_COMPLETED)
     return bool(pending)

@@ -11,7 +11,7 @@ import jinja2
 
 from vargen.acceleration import parse_method
 from vargen.acceleration.registry import spell
-from vargen.demo import cells, racing, verdict
+from vargen.demo import cells, comparison, racing
 from vargen.demo.encoding import SMALL_SIDE, data_url
 from vargen.demo.limits import Pipelines, choose_method, offered_drafts, offered_options
 from vargen.demo.requests import Request, choose_model
@@ -132,7 +132,7 @@ def race(request: Request, update: Update) -> str:
         update,
         shape=_shape(request),
         replays=[json.dumps(replay, separators=(",", ":")) for replay in replays],
-        verdicts=[verdict.by_seconds(lanes, pipe.device), verdict.by_steps(lanes)],
+        comparisons=[comparison.by_seconds(lanes, pipe.device), comparison.by_steps(lanes)],
         identical=racing.identical(lanes),
         same=float((lanes[0].result.tokens == lanes[1].result.tokens).float().mean()),
         pace=racing.replay_pace(lanes),

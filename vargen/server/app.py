@@ -19,10 +19,10 @@ from vargen.pipeline import VargenPipeline
 from vargen.server import bodies, schemas
 from vargen.server.errors import ApiError, failure
 from vargen.server.guard import Guard
-from vargen.server.job import Job
 from vargen.server.limits import Limits
-from vargen.server.offer import Offer, choose_offer
+from vargen.server.pending import PendingRequest
 from vargen.server.replies import reply
+from vargen.server.served_model import ServedModel, choose_model
 from vargen.server.service import Service
 from vargen.server.uploads import edit_arguments
 
@@ -80,37 +80,39 @@ def _add_image_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/images/generations", **documented)
     async def generate(request: Request) -> Response:
         """Draw images for a prompt. With `stream`, the reply is server-sent events."""
-        order = service.order(await bodies.read_generation(request))
-        return await reply(Job(service, order, request.receive), request.scope, "image_generation")
+        checked = service.check(await bodies.read_generation(request))
+        pending = PendingRequest(service, checked, request.receive)
+        return await reply(pending, request.scope, "image_generation")
 
     @app.post("/v1/images/edits", **documented)
     async def edit(request: Request) -> Response:
         """Redraw a part of an image. A raster model sees only what lies above and to the left."""
         service.check_room()
         given, image, mask = await bodies.read_edit(request)
-        order = service.order(given)
+        checked = service.check(given)
         async with decoders:
             service.check_room()
-            sizes = order.native, service.limits.max_pixels
+            sizes = checked.native, service.limits.max_pixels
             more, notes = await asyncio.to_thread(
                 edit_arguments, image, mask, given.image_task, *sizes
             )
-        order.arguments |= more
-        order.notes += notes
-        return await reply(Job(service, order, request.receive), request.scope, "image_edit")
+        checked.arguments |= more
+        checked.notes += notes
+        pending = PendingRequest(service, checked, request.receive)
+        return await reply(pending, request.scope, "image_edit")
 
 
 def _add_other_routes(app: FastAPI, service: Service) -> None:
-    def card(offer: Offer) -> schemas.ModelCard:
+    def card(served: ServedModel) -> schemas.ModelCard:
         return schemas.ModelCard(
-            id=offer.name,
+            id=served.name,
             created=service.created,
-            size="{}x{}".format(*offer.size),
-            default_method=str(offer.methods[0]),
-            methods=offer.method_names(),
+            size="{}x{}".format(*served.size),
+            default_method=str(served.methods[0]),
+            methods=served.method_names(),
         )
 
-    cards = {offer.name: card(offer) for offer in service.offers}
+    cards = {served.name: card(served) for served in service.models}
 
     @app.get("/v1/models")
     async def models() -> schemas.ModelList:
@@ -120,7 +122,7 @@ def _add_other_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> schemas.ModelCard:
         """One of them."""
-        return cards[choose_offer(service.offers, name).name]
+        return cards[choose_model(service.models, name).name]
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")

@@ -18,8 +18,8 @@ from vargen.runtime.requests import list_seeds
 from vargen.server.errors import ApiError, blaming, invalid
 from vargen.server.limits import Limits
 from vargen.server.metrics import Metrics
-from vargen.server.offer import Offer, Size, choose_offer, make_offers
 from vargen.server.schemas import Generation
+from vargen.server.served_model import ServedModel, Size, choose_model, served_models
 from vargen.serving import Worker
 from vargen.utils.errors import quoted
 from vargen.utils.sampling import Sampling, check_number
@@ -30,7 +30,7 @@ log = logging.getLogger("vargen.server")
 
 
 @dataclass
-class Order:
+class ImageRequest:
     """A request whose fields are checked, as far as they can be without its model's thread.
 
     Attributes:
@@ -40,7 +40,7 @@ class Order:
     """
 
     given: Generation
-    offer: Offer
+    served: ServedModel
     method: Method
     native: Size
     size: Size
@@ -59,29 +59,29 @@ class Service:
         limits: Limits,
         batch_size: int | None,
     ) -> None:
-        self.offers, self.limits = make_offers(pipelines, methods), limits
+        self.models, self.limits = served_models(pipelines, methods), limits
         self.created = int(time.time())
         self.worker = worker = Worker(batch_size, limits.max_schedulers, limits.max_queue)
         self.metrics = Metrics(lambda: worker.load()[0], lambda: worker.load()[1])
         self.image_seconds = 1.0  # those of the latest image
         try:
-            for offer in self.offers:
-                self._warm_up(offer)
+            for served in self.models:
+                self._warm_up(served)
         except BaseException:
             worker.close(finish=False)
             raise
 
-    def _warm_up(self, offer: Offer) -> None:
-        for prompt in offer.pipe.model.examples[:1]:
-            for method in reversed(offer.methods):  # so that the default's scheduler stays
-                self.worker.run_alone(partial(offer.pipe.warm_up, prompt, method=method)).result()
-                submission = self.worker.submit(offer.pipe, [{"prompt": prompt}], method)
+    def _warm_up(self, served: ServedModel) -> None:
+        for prompt in served.pipe.model.examples[:1]:
+            for method in reversed(served.methods):  # so that the default's scheduler stays
+                self.worker.run_alone(partial(served.pipe.warm_up, prompt, method=method)).result()
+                submission = self.worker.submit(served.pipe, [{"prompt": prompt}], method)
                 submission.accepted.result()
                 submission.cancel()
 
-    def order(self, given: Generation) -> Order:
+    def check(self, given: Generation) -> ImageRequest:
         """Check a request's fields against the limits and the model."""
-        offer, limits = choose_offer(self.offers, given.model), self.limits
+        served, limits = choose_model(self.models, given.model), self.limits
         with blaming("n"):
             check_number("n", given.n, 1, min(limits.max_n, limits.max_queue), whole=True)
         arguments: dict[str, Any] = {}
@@ -97,15 +97,15 @@ class Service:
                     Sampling(guidance_scale=2).updated(**{name: value})
         with blaming("seed"):
             seeds = list_seeds(None if given.seed == -1 else given.seed, None, given.n)
-        native, size = offer.sizes(given.size, limits)
-        if native != offer.size:
+        native, size = served.sizes(given.size, limits)
+        if native != served.size:
             arguments["width"], arguments["height"] = native
-        order = Order(
-            given, offer, offer.method(given.method, limits), native, size, seeds, arguments
+        request = ImageRequest(
+            given, served, served.method(given.method, limits), native, size, seeds, arguments
         )
         if native != size:
-            order.notes.append("Drawn at {}x{} and resized to {}x{}.".format(*native, *size))
-        return order
+            request.notes.append("Drawn at {}x{} and resized to {}x{}.".format(*native, *size))
+        return request
 
     def check_room(self) -> None:
         """Refuse a request before its body is read, if not even one image could join."""

@@ -17,7 +17,7 @@ MIN_WINS = 0.9
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Comparison:
     """One comparison of the two lanes, as a headline and the words beneath it.
 
     Attributes:
@@ -29,32 +29,32 @@ class Verdict:
     winner: str | None = None
 
 
-def by_steps(lanes: Sequence[Lane]) -> Verdict:
+def by_steps(lanes: Sequence[Lane]) -> Comparison:
     """Which lane took fewer steps."""
     steps = [lane.result.stats.steps for lane in lanes]
     least, most = sorted(steps)
     if least == most:
-        return Verdict("Same steps", f"{least} each")
+        return Comparison("Same steps", f"{least} each")
     best = steps.index(least)
     headline = f"{most / least:.2f}× fewer steps"
     if most / least < 1.01:
         headline = f"{most - least} step{'s' * (most - least > 1)} fewer"
-    return Verdict(headline, f"with {_name(lanes, best)}", SIDES[best])
+    return Comparison(headline, f"with {_name(lanes, best)}", SIDES[best])
 
 
-def by_seconds(lanes: Sequence[Lane], device: object) -> Verdict:
+def by_seconds(lanes: Sequence[Lane], device: object) -> Comparison:
     """Which lane was faster, if one was by a margin and in nearly every pair of runs."""
     medians = [median(lane.runs) for lane in lanes]
     best = medians.index(min(medians))
     ratio, count = max(medians) / min(medians), len(lanes[0].runs)
     if lanes[0].method.explicit() == lanes[1].method.explicit():
-        return Verdict("About the same time", "both lanes ran one method")
+        return Comparison("About the same time", "both lanes ran one method")
     if ratio < MARGINS[max(runs for runs in MARGINS if runs <= count)]:
-        return Verdict("About the same time", f"on {device}")
+        return Comparison("About the same time", f"on {device}")
     wins = sum(own < other for own, other in product(lanes[best].runs, lanes[1 - best].runs))
     if wins < MIN_WINS * count**2:
-        return Verdict("No clear winner", f"the runs on {device} varied too much")
-    return Verdict(f"{ratio:.2f}× faster", f"with {_name(lanes, best)} on {device}", SIDES[best])
+        return Comparison("No clear winner", f"the runs on {device} varied too much")
+    return Comparison(f"{ratio:.2f}× faster", f"with {_name(lanes, best)} on {device}", SIDES[best])
 
 
 def _name(lanes: Sequence[Lane], index: int) -> str:

@@ -18,7 +18,7 @@ from starlette.types import Receive
 
 from vargen.runtime.outputs import Generated
 from vargen.server.errors import failure, invalid
-from vargen.server.service import Order, Service, log
+from vargen.server.service import ImageRequest, Service, log
 from vargen.serving import Busy, Preview
 from vargen.utils.errors import VargenError
 
@@ -44,20 +44,20 @@ class Done:
     result: Generated
 
 
-class Job:
-    """Submits an order at once. `close` it in every case: that aborts whatever is unfinished."""
+class PendingRequest:
+    """Submits a request at once. `close` it in every case: that aborts whatever is unfinished."""
 
-    def __init__(self, service: Service, order: Order, receive: Receive) -> None:
-        self.service, self.order, given = service, order, order.given
+    def __init__(self, service: Service, request: ImageRequest, receive: Receive) -> None:
+        self.service, self.request, given = service, request, request.given
         self._loop, self._began = asyncio.get_running_loop(), time.perf_counter()
         self._inbox: asyncio.Queue[Partial | int | ClientDisconnect] = asyncio.Queue()
         self._previewed = [0] * given.n
-        pipe = order.offer.pipe
+        pipe = request.served.pipe
         try:
             self.submission = service.worker.submit(
                 pipe,
-                [order.arguments | {"seed": seed} for seed in order.seeds],
-                order.method,
+                [request.arguments | {"seed": seed} for seed in request.seeds],
+                request.method,
                 watch=self._watch if given.stream and given.partial_images else None,
                 interval=0 if pipe.device.type == "cpu" else GPU_WATCH_SECONDS,
             )
@@ -70,7 +70,7 @@ class Job:
     @property
     def notes(self) -> list[str]:
         """Warnings for the reply."""
-        return self.order.notes + self.submission.notes
+        return self.request.notes + self.submission.notes
 
     async def accepted(self) -> None:
         """Wait until the model has checked the request, so that a mistake still gets its status."""
@@ -83,7 +83,7 @@ class Job:
 
     async def events(self, patience: float | None = None) -> AsyncIterator[Partial | Done | None]:
         """Previews and images as they come; None after `patience` seconds without any."""
-        left, metrics, name = len(self._previewed), self.service.metrics, self.order.offer.name
+        left, metrics, name = len(self._previewed), self.service.metrics, self.request.served.name
         while left:
             try:
                 async with asyncio.timeout(patience):
@@ -107,7 +107,9 @@ class Job:
             yield Done(item, result)
         metrics.successes.labels(name).inc()
         metrics.latency.labels(name).observe(elapsed := time.perf_counter() - self._began)
-        log.info("200 %s, %s: %d in %.3f s", name, self.order.method, self.order.given.n, elapsed)
+        log.info(
+            "200 %s, %s: %d in %.3f s", name, self.request.method, self.request.given.n, elapsed
+        )
 
     def close(self) -> None:
         """Abort whatever is unfinished."""
@@ -118,7 +120,7 @@ class Job:
         while (await receive())["type"] != "http.disconnect":
             pass
         if not all(future.done() for future in self.submission.results):
-            self.service.metrics.aborts.labels(self.order.offer.name).inc()
+            self.service.metrics.aborts.labels(self.request.served.name).inc()
         self._inbox.put_nowait(ClientDisconnect())
         self.submission.cancel()
 
@@ -137,25 +139,25 @@ class Job:
 
     def _watch(self, preview: Preview) -> None:
         """On the worker's thread, which alone uses the device. Previews are evenly spaced."""
-        number, wanted = self._previewed[preview.index], self.order.given.partial_images
+        number, wanted = self._previewed[preview.index], self.request.given.partial_images
         if number < wanted and (number + 1) / (wanted + 1) <= preview.share < 1:
             self._previewed[preview.index] += 1
             shown = Partial(preview.index, number, preview.share, self._picture(preview))
             _post(self._loop, self._inbox, shown)
 
     def _picture(self, preview: Preview) -> Image.Image:
-        (image,) = self.order.offer.pipe.decode(preview.tokens[None])
+        (image,) = self.request.served.pipe.decode(preview.tokens[None])
         if preview.tokens.ndim == 2:  # with scales, those so far cover the whole image
             opacity = np.where(preview.settled.numpy() > 0, 255, UNSETTLED_OPACITY).astype(np.uint8)
             mask = Image.fromarray(opacity).resize(image.size, Image.Resampling.NEAREST)
             image = Image.composite(image, Image.new("RGB", image.size, "grey"), mask)
         # An image-to-image prompt draws its result below its input.
-        return image.crop((0, max(image.height - self.order.native[1], 0), *image.size))
+        return image.crop((0, max(image.height - self.request.native[1], 0), *image.size))
 
 
 def _post(
     loop: asyncio.AbstractEventLoop, inbox: asyncio.Queue[Any], item: object, _: object = None
 ) -> None:
-    """Not a method, as a future that held its job would keep the images until a collection."""
+    """Not a method, as a future that held its request would keep the images until a collection."""
     with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
         loop.call_soon_threadsafe(inbox.put_nowait, item)

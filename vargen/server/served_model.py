@@ -21,7 +21,7 @@ MAX_AREA = 1.25  # times the model's own, for a size that is drawn as it is aske
 Size = tuple[int, int]  # width, height
 
 
-class Offer:
+class ServedModel:
     """One model, under the name that clients use.
 
     Attributes:
@@ -94,24 +94,26 @@ class Offer:
         return method_names(self.pipe.model)
 
 
-def make_offers(pipelines: Mapping[str, VargenPipeline], methods: Sequence[str]) -> list[Offer]:
-    """An offer for each model. Every method must suit at least one."""
+def served_models(
+    pipelines: Mapping[str, VargenPipeline], methods: Sequence[str]
+) -> list[ServedModel]:
+    """One for each pipeline. Every method must suit at least one."""
     if not pipelines:
         raise VargenError("There is no model to serve. Name at least one.")
     parsed = [parse_method(method) for method in methods]
     for method in parsed:
         if not any(method.kind.builder(pipe.model) for pipe in pipelines.values()):
             method.check(next(iter(pipelines.values())).model)
-    return [Offer(name, pipe, parsed) for name, pipe in pipelines.items()]
+    return [ServedModel(name, pipe, parsed) for name, pipe in pipelines.items()]
 
 
-def choose_offer(offers: Sequence[Offer], name: str | None) -> Offer:
+def choose_model(models: Sequence[ServedModel], name: str | None) -> ServedModel:
     """The model of that name. OpenAI's names, which front ends send unasked, mean the first."""
-    for offer in offers:
-        if offer.name == name:
-            return offer
+    for served in models:
+        if served.name == name:
+            return served
     if name is None or _OPENAI_MODEL.fullmatch(name):
-        return offers[0]
-    names = ", ".join(offer.name for offer in offers)
+        return models[0]
+    names = ", ".join(served.name for served in models)
     message = f"The model {quoted(name)} is not served here. Choose from: {names}."
     raise ApiError(404, message, "model_not_found", "model")
