@@ -27,6 +27,8 @@ SMOKE_TESTS = [
     "tests/cli/test_checks.py",
     "tests/prompts",
     "tests/utils",
+    "tests/test_png.py",
+    "tests/test_video.py",
     "tests/server",
     "tests/runtime/test_diffusers.py",
     "tests/models/test_llamagen_prompts.py",

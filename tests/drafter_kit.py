@@ -62,5 +62,5 @@ DRAFTERS = {
 def name_the_drafters(monkeypatch):
     """Let `draft=` name those of `DRAFTERS`."""
     monkeypatch.setattr(
-        "vargen.runtime.plan.load_drafter", lambda network, name: DRAFTERS[name](network)
+        "vargen.runtime.loaded_method.load_drafter", lambda network, name: DRAFTERS[name](network)
     )

@@ -26,6 +26,7 @@ from vargen.runtime import requests as request
 from vargen.runtime.best_of import Scorer
 from vargen.runtime.call import Arguments, Call
 from vargen.runtime.dtypes import name_precision
+from vargen.runtime.loaded_method import LoadedMethod
 from vargen.runtime.outputs import (
     Generated,
     Output,
@@ -33,7 +34,6 @@ from vargen.runtime.outputs import (
     convert_pixels,
     stack_images,
 )
-from vargen.runtime.plan import Plan
 from vargen.runtime.progress import Progress
 from vargen.runtime.stepping import IdleSteppers
 from vargen.runtime.streaming import stream_call
@@ -285,7 +285,7 @@ class VargenPipeline:
             unknown, [key for key in given if key not in ("self", "unknown")], "The call"
         )
         arguments = Arguments(**{field.name: given[field.name] for field in fields(Arguments)})
-        call = Call(self.plan(method), arguments, best_of)
+        call = Call(self.load_method(method), arguments, best_of)
 
         def on_step(progress: Progress) -> None:
             if on_progress:
@@ -296,10 +296,10 @@ class VargenPipeline:
         watched = on_progress or callback_on_step_end
         return stream_call(call, batch_size, on_step if watched else None, scorer)
 
-    def plan(self, method: str | Method | None = None) -> Plan:
+    def load_method(self, method: str | Method | None = None) -> LoadedMethod:
         """This model under a method, with any drafter loaded; what a `Scheduler` builds on."""
         with self.network.computing():
-            return Plan(self.network, method, self.source, self._pixels, self._idle)
+            return LoadedMethod(self.network, method, self.source, self._pixels, self._idle)
 
     def warm_up(self, prompt: Any = None, **options: Any) -> None:
         """Load all that is loaded lazily and take some steps, so that the next call times true.

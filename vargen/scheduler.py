@@ -42,15 +42,15 @@ class Scheduler:
         output_type: str = "pil",
     ) -> None:
         check_output_type(output_type)
-        self._plan, self._output_type = pipe.plan(method), output_type
-        network = self._plan.network
+        self._loaded, self._output_type = pipe.load_method(method), output_type
+        network = self._loaded.network
         layout, sampling = network.model.layout(), network.model.defaults
         guides = "guidance_scale" not in network.model.unused_settings
         if guides and not sampling.guided and not network.backend.reads_hidden_slots:
             # An idle branch costs this back end nothing, and lets a guided request join at once.
             sampling = sampling.updated(guidance_scale=2)
-        lengths = [1 for _ in self._plan.models(layout)]
-        self._loop = self._plan.loop(layout, sampling, lengths, batch_size, MAX_BATCH, True)
+        lengths = [1 for _ in self._loaded.models(layout)]
+        self._loop = self._loaded.loop(layout, sampling, lengths, batch_size, MAX_BATCH, True)
         self._calls: dict[int, Call] = {}
         self._results: dict[int, Generated] = {}  # finished in a step that had to raise
         self._tickets, self._layouts = 0, {layout}
@@ -59,7 +59,7 @@ class Scheduler:
     @property
     def method(self) -> Method:
         """The method of every request."""
-        return self._plan.method
+        return self._loaded.method
 
     @property
     def batch_size(self) -> int:
@@ -87,13 +87,13 @@ class Scheduler:
             raise VargenError(f"A request is one image. For {key}, call the pipeline.")
         refuse_unknown(options, ARGUMENTS, "Scheduler.add")
         options.setdefault("output_type", self._output_type)
-        call = Call(self._plan, Arguments(prompt, **options))
+        call = Call(self._loaded, Arguments(prompt, **options))
         if call.count != 1:
             raise VargenError(
                 f"A request is one image, and this one asks for {call.count}. Add each by itself."
             )
         if call.layout not in self._layouts:  # a method checks its options as it is built
-            with torch.inference_mode(), self._plan.network.computing():
+            with torch.inference_mode(), self._loaded.network.computing():
                 self.method.decoder(self._loop.setup.changed(layout=call.layout, batch_size=1))
             self._layouts.add(call.layout)
         ticket, self._tickets = self._tickets, self._tickets + 1

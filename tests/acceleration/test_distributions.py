@@ -101,7 +101,7 @@ def test_lossless_with_forced_tokens():
 def test_drafts_of_another_model_are_lossless_when_not_relaxed(method, monkeypatch):
     pipe, expected = plain()
     monkeypatch.setattr(
-        "vargen.runtime.plan.load_model", lambda *_, **__: Toy(vocab=4, seed=5, layers=1)
+        "vargen.runtime.loaded_method.load_model", lambda *_, **__: Toy(vocab=4, seed=5, layers=1)
     )
     assert p_value(pipe, f"{method},draft=small", FILTERS, expected, 2 * SAMPLES) > ALARM
 

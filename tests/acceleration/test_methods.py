@@ -253,13 +253,15 @@ def test_neighbours_are_found_in_blocks(monkeypatch):
 @pytest.mark.parametrize("method", ["lantern:window=5,delta=0", "lantern++:lambda=1"])
 def test_a_model_that_drafts_for_itself_is_always_right(pipe, monkeypatch, method):
     """This fails if the drafter's cache falls out of step with the committed tokens."""
-    monkeypatch.setattr("vargen.runtime.plan.load_model", lambda *_, **__: pipe.model)
+    monkeypatch.setattr("vargen.runtime.loaded_method.load_model", lambda *_, **__: pipe.model)
     per_step = 5 if "window" in method else 6
     expected = 1 + math.ceil((pipe.model.layout().length - 1) / per_step)
     assert steps(draw(pipe, f"{method},draft=itself", batch_size=2)) == [expected] * 3
 
 
 def test_a_drafter_needs_the_same_tokenizer(pipe, monkeypatch):
-    monkeypatch.setattr("vargen.runtime.plan.load_model", lambda *_, **__: Toy(4, 5, vocab=23))
+    monkeypatch.setattr(
+        "vargen.runtime.loaded_method.load_model", lambda *_, **__: Toy(4, 5, vocab=23)
+    )
     with pytest.raises(VargenError, match="tokenizers differ"):
         draw(pipe, "lantern:draft=other")

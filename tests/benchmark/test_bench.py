@@ -32,9 +32,9 @@ from vargen.benchmark.run import run_benchmark
 from vargen.benchmark.variants import expand, row_titles
 from vargen.engine.graphs import Execution
 from vargen.metrics import open_images
+from vargen.png import read_settings
 from vargen.utils.claims import WRITER_NAME
 from vargen.utils.errors import VargenError, VargenWarning
-from vargen.utils.png import read_settings
 
 
 @pytest.fixture(scope="module")

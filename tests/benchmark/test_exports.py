@@ -12,9 +12,9 @@ from PIL import Image, ImageOps
 
 from vargen.benchmark.generation import Generation
 from vargen.benchmark.run import run_benchmark
+from vargen.png import read_settings
 from vargen.prompts import read_prompts
 from vargen.utils.errors import VargenError, VargenWarning
-from vargen.utils.png import read_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to compare")
 

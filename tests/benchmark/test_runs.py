@@ -19,9 +19,9 @@ from vargen.benchmark import generation
 from vargen.benchmark.run import run_benchmark
 from vargen.cli.report import print_report
 from vargen.engine.graphs import Execution
+from vargen.png import read_settings
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import locked_folder
-from vargen.utils.png import read_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to compare")
 RELEASED_MODEL = Path(__file__).parents[1] / "released" / "files" / "model"

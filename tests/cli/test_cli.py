@@ -16,8 +16,8 @@ from vargen.benchmark.sheet import RAMP, step_map
 from vargen.benchmark.speed import roofline as speed_floor
 from vargen.models.catalog import BUNDLED
 from vargen.models.transformer.core import CoreConfig
+from vargen.png import read_settings, save_image
 from vargen.utils.files import slug
-from vargen.utils.png import read_settings, save_image
 
 
 def pixels(path):

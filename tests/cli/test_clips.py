@@ -15,7 +15,7 @@ from vargen import VargenError, VargenPipeline, VargenWarning
 from vargen.models.families.cosmos import Cosmos
 from vargen.models.loading import load_model
 from vargen.runtime.video_inputs import _cover
-from vargen.utils.video import last_frames
+from vargen.video import last_frames
 
 SIZE = {"height": 32, "width": 48}
 FLAGS = ("--height", 32, "--width", 48, "--num-frames", 17)

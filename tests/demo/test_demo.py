@@ -20,7 +20,7 @@ from vargen import VargenError
 from vargen.demo.reports import read_report
 from vargen.demo.server import serving
 from vargen.demo.service import Service
-from vargen.utils.png import read_settings
+from vargen.png import read_settings
 
 
 def make_run(folder, page="<h1>A report</h1>"):

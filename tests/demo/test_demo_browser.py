@@ -20,7 +20,7 @@ from vargen.demo.limits import offered_methods
 from vargen.demo.reports import read_report
 from vargen.demo.server import serving
 from vargen.demo.service import Service
-from vargen.utils.png import read_settings
+from vargen.png import read_settings
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 BROWSER = next(filter(None, map(shutil.which, BROWSERS)), None)

@@ -9,8 +9,8 @@ from vargen.engine.backends import choice, triton_verdicts
 from vargen.engine.backends.base import TorchBackend
 from vargen.engine.backends.probe import Probe
 from vargen.models.loading import random_model
+from vargen.png import Settings, read_settings, save_image
 from vargen.utils import devices
-from vargen.utils.png import Settings, read_settings, save_image
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 

@@ -64,9 +64,9 @@ class StandInLumina(Toy, Lumina):
 
 def at_the_root(pipe, method, conditioning, tokens, hidden=None, sampling=GREEDY):
     """A decoder that has committed `tokens`, and its drafter's states there, [2, tokens, width]."""
-    plan, layout = pipe.plan(method), pipe.model.layout()
-    decoder = plan.method.decoder(
-        Setup(pipe.network, layout, sampling, 1, 1, proposer=plan.proposer)
+    loaded, layout = pipe.load_method(method), pipe.model.layout()
+    decoder = loaded.method.decoder(
+        Setup(pipe.network, layout, sampling, 1, 1, proposer=loaded.proposer)
     )
     known = torch.full((layout.length,), -1)
     known[: len(tokens) - 1] = tokens[:-1]
@@ -196,24 +196,24 @@ def test_an_alias_is_fetched_from_the_hub(tmp_path, monkeypatch):
     with stand_in_hub(monkeypatch, tmp_path / "cache") as hub:
         hub.publish("jadohu/llamagen_drafter", folder)
         for name in ("llamagen-xl-t2i-256-drafter", "jadohu/llamagen_drafter"):
-            assert pipe.plan(f"lantern:draft={name}").proposer.eagle.core.norm_eps == 1e-6
+            assert pipe.load_method(f"lantern:draft={name}").proposer.eagle.core.norm_eps == 1e-6
 
 
 def test_the_named_file_is_loaded_and_not_its_neighbour(tmp_path):
     pipe, folder = llamagen(tmp_path), save_eagle(tmp_path / "eagle", LLAMAGEN)
     tuned = {key: x * 2 for key, x in case_weights(LLAMAGEN).items()}
     torch.save(tuned, folder / "step500.pt")
-    eagle = pipe.plan(f"exact:draft={folder / 'step500.pt'}").proposer.eagle
+    eagle = pipe.load_method(f"exact:draft={folder / 'step500.pt'}").proposer.eagle
     assert torch.equal(eagle.fc()[0], tuned["fc.weight"])
 
 
 def test_a_drafter_of_another_stage_or_family_is_refused(tmp_path):
     pipe = llamagen(tmp_path)
     with pytest.raises(VargenError, match=r"LlamaGen \(t2i2, 32 by 32 cells\).*another model"):
-        pipe.plan(f"exact:draft={save_eagle(tmp_path / 'a', LLAMAGEN, input_type='t2i2')}")
+        pipe.load_method(f"exact:draft={save_eagle(tmp_path / 'a', LLAMAGEN, input_type='t2i2')}")
     with pytest.raises(VargenError, match="drafter for Lumina-mGPT"):
-        pipe.plan(f"exact:draft={save_eagle(tmp_path / 'b', LUMINA)}")
+        pipe.load_method(f"exact:draft={save_eagle(tmp_path / 'b', LUMINA)}")
     with pytest.raises(VargenError, match="needs a learned drafter"):
         VargenPipeline(Toy(), "cpu")("a", method="lantern:tree=dynamic")
     with pytest.raises(VargenError, match="mini-drafter"):
-        pipe.plan("exact:draft=mini-drafters")
+        pipe.load_method("exact:draft=mini-drafters")

@@ -161,7 +161,9 @@ def test_the_published_sizes(name):
 @pytest.fixture
 def itself(path, monkeypatch):
     """As `draft=itself`; a file of an unpublished width cannot be told its heads there."""
-    monkeypatch.setattr("vargen.runtime.plan.load_model", lambda *_, **__: load(path).model)
+    monkeypatch.setattr(
+        "vargen.runtime.loaded_method.load_model", lambda *_, **__: load(path).model
+    )
 
 
 @pytest.mark.parametrize("method", [f"ar:{QUICK}", f"cspd:{QUICK},gamma=3,draft=itself"])

@@ -30,6 +30,12 @@ REDRAWN = json.loads((FILES / "redrawn.json").read_text())
 MOVED = {
     "vargen.acceleration.batching:Stats": "vargen.runtime.progress:Stats",
     "vargen.acceleration.batching:Progress": "vargen.runtime.progress:Progress",
+    "vargen.acceleration.acceptance:Proposal": "vargen.acceleration.rules.base:Proposal",
+    "vargen.acceleration.acceptance:Verdict": "vargen.acceleration.rules.base:Verdict",
+    "vargen.models.core:CoreConfig": "vargen.models.transformer.config:CoreConfig",
+    "vargen.sampling:Sampling": "vargen.utils.sampling:Sampling",
+    "vargen.outputs:Output": "vargen.runtime.outputs:Output",
+    "vargen.outputs:Generated": "vargen.runtime.outputs:Generated",
 }
 # Each belongs to one kind of model, and the manual never showed it.
 NOT_PUBLIC = {"vargen.models.base:Model": {"grouping", "splitter", "companion", "handover"}}

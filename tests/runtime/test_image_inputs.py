@@ -18,7 +18,9 @@ RASTER += ["mc-sjd:init=sample-above,window=9", "lantern:delta=1,window=4,draft=
 @pytest.fixture(params=[False, True], ids=["plain", "end-of-line"])
 def pipe(request, monkeypatch):
     shape = {"rows": 4, "columns": 5, "vocab": 11, "end_of_line": request.param}
-    monkeypatch.setattr("vargen.runtime.plan.load_model", lambda *_, **__: Toy(**shape, seed=1))
+    monkeypatch.setattr(
+        "vargen.runtime.loaded_method.load_model", lambda *_, **__: Toy(**shape, seed=1)
+    )
     return VargenPipeline(Toy(**shape), "cpu", "int8")
 
 

@@ -201,7 +201,7 @@ def test_what_diffusers_users_try_in_a_callback_is_refused():
 
 
 def test_an_image_with_more_positions_than_the_noise_has_is_refused(monkeypatch):
-    monkeypatch.setattr("vargen.runtime.plan.MAX_POSITIONS", 19)
+    monkeypatch.setattr("vargen.runtime.loaded_method.MAX_POSITIONS", 19)
     with pytest.raises(VargenError, match="20 tokens, and the limit is 19"):
         toy()("a")
 

@@ -24,9 +24,9 @@ from vargen.benchmark.plan import Plan
 from vargen.benchmark.variants import Variant, without_default_drafter
 from vargen.engine.graphs import Execution
 from vargen.pipeline import VargenPipeline
+from vargen.png import save_image
 from vargen.runtime import requests as request
 from vargen.runtime.outputs import Generated, convert_pixels
-from vargen.utils.png import save_image
 
 PIXEL_TOLERANCE = 0.5  # mean levels; another machine's rounding stays far below it
 MAX_PROBES = 64

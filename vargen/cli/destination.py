@@ -10,7 +10,7 @@ from vargen.utils.errors import VargenError
 from vargen.utils.files import check_writable, user_path
 
 if TYPE_CHECKING:
-    from vargen.utils.png import Settings
+    from vargen.png import Settings
 
 
 OTHER_VIDEO_SUFFIXES = (".mov", ".mkv", ".webm", ".avi")  # meant as files, so they are refused
@@ -20,9 +20,9 @@ class Destination:
     """`--output`: a folder, or a file by its image or video suffix. Checked before any work."""
 
     def __init__(self, output: Path, count: int, overwrite: bool, clips: bool = False) -> None:
+        from vargen.png import file_format
         from vargen.utils.image_files import IMAGE_SUFFIXES
-        from vargen.utils.png import file_format
-        from vargen.utils.video import VIDEO_SUFFIXES, load_av, video_suffix
+        from vargen.video import VIDEO_SUFFIXES, load_av, video_suffix
 
         self.output, self.count, self.overwrite = user_path(output), count, overwrite
         self.clips, suffix = clips, output.suffix.lower()
@@ -40,8 +40,8 @@ class Destination:
 
     def save(self, image: Any, index: int, name: str, settings: Settings | None) -> Path:
         """Write picture number `index`. In a folder, it is called `name` or the next free name."""
-        from vargen.utils.png import save_image
-        from vargen.utils.video import save_video
+        from vargen.png import save_image
+        from vargen.video import save_video
 
         save: Any = save_video if self.clips else save_image
         suffix = ".mp4" if self.clips else ".png"

@@ -101,7 +101,7 @@ def generate(
         parse_method(arguments["method"]) if "method" in arguments else None
     )  # before a download
     if video is not None and options.names_video_model(arguments):
-        from vargen.utils.video import last_frames
+        from vargen.video import last_frames
 
         last_frames(video, 1)  # so is a file that cannot be read
     pipe = options.open_pipeline(arguments, clips=True)
@@ -176,7 +176,7 @@ def info(
     as_json: options.Json = False,
 ) -> None:
     """Show the settings stored in a picture or a clip."""
-    from vargen.utils.png import read_settings
+    from vargen.png import read_settings
 
     record = read_settings(file).record()
     if as_json:

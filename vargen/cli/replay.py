@@ -13,7 +13,7 @@ from vargen.utils.files import user_path
 if TYPE_CHECKING:
     from PIL import Image
 
-    from vargen.utils.png import Settings
+    from vargen.png import Settings
 
 BLOCK = 16  # pixels a side, about a token; means over it outlast JPEG, GIF and H.264
 TOLERANCE = 16  # of 255
@@ -23,7 +23,7 @@ _OF_THE_MODEL = ("vargen_version", "revision", "lora", "lora_digest", "lora_scal
 
 def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
     """A picture's settings, overridden by the options that were given."""
-    from vargen.utils.png import read_settings
+    from vargen.png import read_settings
 
     settings = read_settings(path)
 
@@ -117,9 +117,9 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
     """Warn if the settings of `path` gave another picture: names do not pin what files hold."""
     from PIL import ImageChops
 
+    from vargen.png import read_settings
     from vargen.utils.images import read_image
-    from vargen.utils.png import read_settings
-    from vargen.utils.video import last_frames
+    from vargen.video import last_frames
 
     before = read_settings(path)
     stored, used = before.record(), settings.record()

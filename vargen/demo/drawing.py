@@ -14,9 +14,9 @@ from PIL import Image
 from vargen.demo import cells
 from vargen.demo.requests import Request
 from vargen.demo.updates import TICK_SECONDS
+from vargen.png import Settings
 from vargen.runtime.outputs import Generated
 from vargen.serving import Preview, Worker
-from vargen.utils.png import Settings
 
 PREVIEW_SHARE = 0.2  # of the time spent on tokens
 MAX_CREDIT_SECONDS = 0.1  # so that an idle server saves up no long run of previews

@@ -8,7 +8,7 @@ import json
 
 from PIL import Image, PngImagePlugin
 
-from vargen.utils.png import KEY, Settings
+from vargen.png import KEY, Settings
 
 PREVIEW_SIDE = 384
 SMALL_SIDE = 128  # up to this an image is shown enlarged, with square pixels

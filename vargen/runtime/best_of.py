@@ -40,7 +40,7 @@ def load_scorer(scorer: str | Scorer | None, network: LoadedModel) -> Scorer | N
     return _SCORERS.get(network, scorer, lambda: load_prompt_scorer(scorer, network.device))
 
 
-class Contest:
+class BestOfN:
     """Holds a call's candidates, as tokens, until all those for one image are in."""
 
     def __init__(self, call: Call, scorer: Scorer | None) -> None:

@@ -16,16 +16,16 @@ from vargen.engine.teacher import check_has_probabilities
 from vargen.models.base import Conditioning, Model, Prompt
 from vargen.models.layout import Layout
 from vargen.models.video import NO_PROMPT, VideoModel
+from vargen.png import Settings
 from vargen.runtime import image_inputs, video_inputs
 from vargen.runtime import requests as request
 from vargen.runtime.likelihood import token_logprobs
+from vargen.runtime.loaded_method import LoadedMethod
 from vargen.runtime.loop import Request
 from vargen.runtime.outputs import Generated, check_output_type
-from vargen.runtime.plan import Plan
 from vargen.runtime.progress import Finished
 from vargen.utils.errors import VargenError, VargenWarning, few_warnings
 from vargen.utils.limits import MAX_BEST_OF
-from vargen.utils.png import Settings
 from vargen.utils.sampling import Sampling, check_number
 
 T = TypeVar("T")
@@ -74,8 +74,8 @@ class Call:
         lengths: The longest prompt, for the model and for any drafting model.
     """
 
-    def __init__(self, plan: Plan, arguments: Arguments, best_of: int = 1) -> None:
-        self.plan, self.arguments, model = plan, arguments, plan.network.model
+    def __init__(self, loaded: LoadedMethod, arguments: Arguments, best_of: int = 1) -> None:
+        self.loaded, self.arguments, model = loaded, arguments, loaded.network.model
         self.best_of = check_number("best_of", best_of, 1, MAX_BEST_OF, whole=True)
         check_output_type(arguments.output_type)
         if arguments.output_logprobs:
@@ -86,7 +86,7 @@ class Call:
         self.grids: list[Tensor] = []
         self.top = 0  # the row of pixels at which a result starts
         if arguments.image_task is None:
-            with plan.network.computing():
+            with loaded.network.computing():
                 self._read_inputs()
         clips = isinstance(model, VideoModel)  # each input stands for a prompt
         if len(prompts) == 1 and (len(self.grids) not in (0, 1, images) or clips):
@@ -108,17 +108,17 @@ class Call:
         self.pairs = list(zip(prompts, negatives, strict=True))
         if arguments.image_task is None:
             self.conditionings = [
-                _condition_all(one, self.pairs, self.layout) for one in plan.models(self.layout)
+                _condition_all(one, self.pairs, self.layout) for one in loaded.models(self.layout)
             ]
         else:
-            with plan.network.computing():
+            with loaded.network.computing():
                 self._read_image_prompts(arguments.image_task)
         self.lengths = [max(one.length for one in each) for each in self.conditionings]
         if arguments.output_type != "tokens":
             _ = model.tokenizer  # if it is missing, say so before the long part
 
     def _list_prompts(self) -> list[Prompt]:
-        given, model = self.arguments, self.plan.network.model
+        given, model = self.arguments, self.loaded.network.model
         if isinstance(model, VideoModel):
             return video_inputs.no_prompts(model, given)
         frames = {"num_frames": given.num_frames, "num_input_frames": given.num_input_frames}
@@ -126,7 +126,7 @@ class Call:
         return request.list_prompts(given.prompt, given.prompt_embeds, given.prompt_attention_mask)
 
     def _read_inputs(self) -> None:
-        given, network = self.arguments, self.plan.network
+        given, network = self.arguments, self.loaded.network
         model, pictured = network.model, given.image is not None or given.mask_image is not None
         if isinstance(model, VideoModel):
             self.grids, self.layout = video_inputs.clip_grids(model, network.device, given)
@@ -149,8 +149,8 @@ class Call:
         )
 
     def _read_image_prompts(self, task: str) -> None:
-        given, model = self.arguments, self.plan.network.model
-        if given.mask_image is not None or given.known_tokens is not None or self.plan.drafter:
+        given, model = self.arguments, self.loaded.network.model
+        if given.mask_image is not None or given.known_tokens is not None or self.loaded.drafter:
             raise VargenError(
                 "image_task goes with no mask, known_tokens or second model. Omit it."
             )
@@ -187,18 +187,18 @@ class Call:
     def text(self, index: int) -> str:
         """An image's prompt in words, for a scorer."""
         prompt = self._own(self.pairs, index)[0]
-        return "" if isinstance(prompt, Tensor) else self.plan.network.model.describe(prompt)
+        return "" if isinstance(prompt, Tensor) else self.loaded.network.model.describe(prompt)
 
     def logprobs(self, index: int, tokens: Tensor) -> Tensor:
         """The log-probability of each of an image's tokens; see `token_logprobs`."""
-        with self.plan.network.computing():
-            return token_logprobs(self.plan.network, self.layout, self.job(index), tokens)
+        with self.loaded.network.computing():
+            return token_logprobs(self.loaded.network, self.layout, self.job(index), tokens)
 
     def pixels(self, tokens: Tensor, output_type: str) -> Any:
         """One image as `Generated.image` holds it."""
         if output_type == "tokens":
             return None
-        image = self.plan.pixels(tokens, output_type)
+        image = self.loaded.pixels(tokens, output_type)
         if not self.top:
             return image
         if output_type == "pil":
@@ -207,8 +207,8 @@ class Call:
 
     def settings(self, index: int) -> Settings:
         """All that it takes to draw an image again."""
-        plan, given, (text, negative) = self.plan, self.arguments, self._own(self.pairs, index)
-        network, panels = plan.network, 1 if given.image_task is None else 2
+        loaded, given, (text, negative) = self.loaded, self.arguments, self._own(self.pairs, index)
+        network, panels = loaded.network, 1 if given.image_task is None else 2
         inputs: dict[str, Any] = {"image_task": given.image_task}
         inputs |= network.model.size_of(self.layout)
         inputs["height"] //= panels
@@ -220,13 +220,13 @@ class Call:
             count = video_inputs.input_frames(model, given.video, given.num_input_frames)
             inputs |= {"input": "video", "num_input_frames": count}
         return Settings(
-            **plan.source,
+            **loaded.source,
             **vars(self._own(self.samplings, index)),
             **inputs,
             prompt=None if isinstance(text, Tensor) or text == NO_PROMPT else text,
             negative_prompt=negative,
             seed=self.seeds[index],
-            method=str(plan.method.explicit()),
+            method=str(loaded.method.explicit()),
             precision=network.precision,
             device=network.device.type,
             backend=network.backend_name,

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vargen.png import Settings
 from vargen.runtime.progress import Stats
 from vargen.utils.errors import unknown
-from vargen.utils.png import Settings
 
 OUTPUT_TYPES = ("pil", "np", "pt", "tokens")
 

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import cast
 
-from vargen.runtime.best_of import Contest, Scorer, load_scorer
+from vargen.runtime.best_of import BestOfN, Scorer, load_scorer
 from vargen.runtime.call import Call
 from vargen.runtime.loop import Loop
 from vargen.runtime.outputs import Generated
@@ -24,8 +24,8 @@ def stream_call(
     """Build the decoder now, so that it checks its options; then yield images as they end."""
     finish: Finisher = partial(_decoded, call)
     if call.best_of > 1 or scorer is not None:
-        finish = Contest(call, load_scorer(scorer, call.plan.network)).enter
-    loop = call.plan.loop(
+        finish = BestOfN(call, load_scorer(scorer, call.loaded.network)).enter
+    loop = call.loaded.loop(
         call.layout, call.sampling, call.lengths, batch_size, call.count, together=call.best_of
     )
     loop.watched = on_step is not None

@@ -19,7 +19,7 @@ from vargen.models.video import NO_PROMPT, VideoLayout, VideoModel
 from vargen.runtime.image_inputs import list_images, stacked_tokens, warn_of_crop
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.images import read_image
-from vargen.utils.video import check_length, last_frames
+from vargen.video import check_length, last_frames
 
 if TYPE_CHECKING:
     from vargen.runtime.call import Arguments

@@ -15,10 +15,10 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from vargen.png import Settings, encode_image
 from vargen.server.errors import ApiError, failure
 from vargen.server.pending import Done, Partial, PendingRequest
 from vargen.server.service import ImageRequest
-from vargen.utils.png import Settings, encode_image
 
 KEEP_ALIVE_SECONDS = 10.0
 INLINE_PIXELS = 128 * 128  # up to this, encoding costs less than handing it to a thread

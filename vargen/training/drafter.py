@@ -97,7 +97,7 @@ class DrafterRun:
             )
         self.prompts, self.held_out = split_prompts(model, prompts, seed)
         arguments = Arguments(self.prompts + self.held_out, 0, output_type="tokens", **options)
-        self.call = call = Call(pipe.plan("ar"), arguments)
+        self.call = call = Call(pipe.load_method("ar"), arguments)
         self.target = Target.of(model)
         self.settings = {
             "model": fingerprint(model, ""),  # a fine-tune may have kept its first layer

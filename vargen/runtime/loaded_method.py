@@ -27,8 +27,8 @@ from vargen.utils.sampling import Sampling
 _DRAFTS: PerModel[LoadedModel | ProposerFactory] = PerModel()
 
 
-class Plan:
-    """It keeps the weights that the pipeline had when it was made.
+class LoadedMethod:
+    """A method with its drafter. It keeps the weights that the pipeline had when it was made.
 
     Attributes:
         source: The model's name and the options that opened it, as images record them.

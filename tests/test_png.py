@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from vargen import VargenError
-from vargen.utils.png import read_settings, save_image
+from vargen.png import read_settings, save_image
 
 VERSION_1 = read_settings(Path(__file__).parents[1] / "released" / "files" / "fox.jpg")
 

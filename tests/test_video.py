@@ -9,8 +9,7 @@ import pytest
 from video_kit import centres, ramp, write_video
 
 from vargen import VargenError, VargenWarning
-from vargen.utils.video import last_frames
-from vargen.video import save_video
+from vargen.video import last_frames, save_video
 
 FRAMES = ramp(20)
 
