@@ -15,6 +15,7 @@ from torch import Tensor
 from vargen.acceleration import Method
 from vargen.checkpoints.access import Access
 from vargen.checkpoints.lora import Adapter, read_adapter
+from vargen.engine.backends.choice import device_for
 from vargen.engine.graphs import Execution
 from vargen.engine.loaded_model import LoadedModel, check_fits, choose_precision
 from vargen.models.adapters import adapted
@@ -38,7 +39,7 @@ from vargen.runtime.progress import Progress
 from vargen.runtime.stepping import IdleSteppers
 from vargen.runtime.streaming import stream_call
 from vargen.utils.arithmetic import FIRST, LATEST
-from vargen.utils.devices import choose_device, free_memory
+from vargen.utils.devices import free_memory
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.images import read_image
 from vargen.utils.sampling import check_number
@@ -52,6 +53,7 @@ class VargenPipeline:
 
     Attributes:
         source: The model's name and the options that opened it, as pictures record them.
+        asked_device: `auto`, which follows a change of precision, or the device that was named.
     """
 
     def __init__(
@@ -67,7 +69,8 @@ class VargenPipeline:
     ) -> None:
         self.model = model
         self._compile, self._cuda_graphs = compile, cuda_graphs
-        self._place(choose_device(device), precision, backend, arithmetic)
+        self._place(device_for(device, precision, backend, model), precision, backend, arithmetic)
+        self.asked_device = "auto" if device == "auto" else self.device
         self._asked_precision = precision
         self.source: dict[str, Any] = {"model": model.name, **(model.opened_with or {})}
 
@@ -116,8 +119,8 @@ class VargenPipeline:
                 "lora_scale is the strength of an adapter. Give lora too, or omit it."
             )
         precision = name_precision(precision, dtype, torch_dtype) or "auto"
-        device = choose_device(device)
-        resolved = choose_precision(precision, device, backend)
+        likely = device_for(device, precision, backend)  # only a small model may go elsewhere
+        resolved = choose_precision(precision, likely, backend)
         access, adapter = Access(revision, cache_dir, token, local_files_only), None
         if lora is not None:  # before the model's download
             scale = 1.0 if lora_scale is None else lora_scale
@@ -131,7 +134,7 @@ class VargenPipeline:
             ema=ema,
             classes=classes,
             access=access,
-            check=lambda core: check_fits(str(source), core, device, resolved),
+            check=lambda core: check_fits(str(source), core, likely, resolved),
             adapter=adapter,
         )
         running: dict[str, Any] = {"compile": compile, "cuda_graphs": cuda_graphs}
@@ -164,13 +167,15 @@ class VargenPipeline:
         if isinstance(device, torch.dtype):
             device, precision = None, name_precision(precision, device)
         precision = name_precision(precision, dtype)
-        device = self.device if device is None else choose_device(device)
         asked = precision or self._asked_precision
         backend = backend or self.network.asked_backend
-        wanted = (device, choose_precision(asked, device, backend, self.model), backend)
+        device = self.asked_device if device is None else device
+        chosen = device_for(device, asked, backend, self.model)
+        wanted = (chosen, choose_precision(asked, chosen, backend, self.model), backend)
         held = (self.device, self.precision, self.network.asked_backend)
         if wanted != held or arithmetic not in (None, self.network.arithmetic):
             self._place(*wanted, arithmetic)
+        self.asked_device = "auto" if device == "auto" else self.device
         self._asked_precision = asked
         return self
 

@@ -79,3 +79,23 @@ def test_exact_takes_fewer_steps_to_the_same_tokens():
     assert pinned.tokens.equal(plain.tokens)
     assert paced.tokens.equal(plain.tokens)
     assert all(a.steps < b.steps for a, b in zip(pinned.stats, plain.stats, strict=True))
+
+
+def test_a_graph_keeps_its_workspace_while_others_come_and_go():
+    device = torch.device(GPU)
+    x = torch.randint(-1, 2, (640, 32768), device=device).half()  # long sums use the workspace
+    out, expected = x.new_zeros(640, 640), x @ x.T
+
+    def recorded():
+        recorder = CudaRecorder(device)
+        recorder.warm_up(step := lambda: torch.mm(x, x.T, out=out))
+        return recorder.record(step)
+
+    replay = recorded()
+    for _ in range(40):  # more than torch has streams
+        recorded()()
+        torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    out.zero_()
+    replay()
+    torch.testing.assert_close(out, expected, rtol=0.01, atol=2)

@@ -27,6 +27,7 @@ from vargen.metrics.features import Progress, no_progress
 from vargen.pipeline import VargenPipeline
 from vargen.runtime.drafts import draft_stamp
 from vargen.utils.claims import claimed
+from vargen.utils.devices import choose_device
 from vargen.utils.errors import VargenError, VargenWarning, unknown
 from vargen.utils.files import locked_folder, user_path
 
@@ -106,7 +107,8 @@ class _Run:
         self.exports = [Export(layout, self.plan) for layout in dict.fromkeys(self.plan.export)]
         self.generation.check(self.variants)
         with self.generation.memory.excluding():
-            self.evaluator = Evaluator(self.plan, self.generation.pipe.device, self.progress)
+            device = choose_device(self.generation.pipe.asked_device)  # a GPU, if it may be
+            self.evaluator = Evaluator(self.plan, device, self.progress)
         if len(self.own_references) > 1:
             warnings.warn(UNLIKE_REFERENCES_NOTE, VargenWarning, stacklevel=2)
         if not self.plan.fresh:

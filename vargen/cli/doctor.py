@@ -38,12 +38,15 @@ def doctor(
     from vargen.benchmark.doctor import report
     from vargen.benchmark.doctor.examination import Examination
     from vargen.benchmark.doctor.machine import machine_checks
+    from vargen.engine.backends.choice import device_for
     from vargen.pipeline import VargenPipeline
 
     given = options.pipeline_options(arguments)
     source = arguments.get("model") or "mini"
     options.refuse_video_model(arguments)
-    pipe = VargenPipeline.from_pretrained(source, **given)  # no weights are read yet
+    # Without the model, or on a Mac `mini` would take the CPU and leave the GPU unchecked.
+    device = device_for(*(given.get(key, "auto") for key in ("device", "precision", "backend")))
+    pipe = VargenPipeline.from_pretrained(source, **given | {"device": device})  # reads no weights
     options.refuse_video_model(arguments, pipe)
     asked = (given.get(key, "auto") for key in ("backend", "precision"))
     examination = Examination(pipe.model, pipe.device, *asked)

@@ -89,13 +89,15 @@ def check_restored(path: Path | None, expected: dict[str, str], source: dict[str
 
 def _drop_unusable(path: Path, stored: dict[str, Any], arguments: dict[str, Any]) -> None:
     """Remove a stored back end, device or precision that cannot run here, with a warning."""
-    from vargen.engine.loaded_model import choose_precision
-    from vargen.utils.devices import choose_device
+    from vargen.engine.backends.choice import choose_precision, device_for
 
-    def usable(backend: str) -> bool:
-        how = stored | {"backend": backend} | arguments
+    def check(how: dict[str, Any]) -> None:
+        device = device_for(how["device"], how["precision"], how["backend"])
+        choose_precision(how["precision"], device, how["backend"])
+
+    def usable(backend: str, given: dict[str, Any] = arguments) -> bool:
         try:
-            choose_precision(how["precision"], choose_device(how["device"]), how["backend"])
+            check(stored | {"backend": backend} | given)
         except VargenError:
             return False
         return True
@@ -103,12 +105,14 @@ def _drop_unusable(path: Path, stored: dict[str, Any], arguments: dict[str, Any]
     if "precision" in arguments and not usable(stored["backend"]) and usable("auto"):
         del stored["backend"]  # it goes with the precision that was replaced
     elif not usable(stored["backend"]):
+        replaced = "device" not in arguments and usable(stored["backend"], given={})
         lost = f"by the {stored.pop('backend')} back end"
         if not usable("auto"):
             lost = f"on {stored.pop('device')} at {stored.pop('precision')}"
         # The user's own mistakes are errors.
-        own = {"device": "auto", "precision": "auto", "backend": "auto"} | stored | arguments
-        choose_precision(own["precision"], choose_device(own["device"]), own["backend"])
+        check({"device": "auto", "precision": "auto", "backend": "auto"} | stored | arguments)
+        if replaced:  # they do run here, but not with the precision or back end that was given
+            return
         message = f"{path} was drawn {lost}, which cannot be used here. The picture may differ."
         say(f"Warning: {message}", "yellow")
 

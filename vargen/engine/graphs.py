@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gc
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 
@@ -27,16 +28,49 @@ class Recorder(Protocol):
         """A function that repeats the step's tensor operations, on the same memory."""
 
 
+class NoFreeStream(RuntimeError):
+    """Every stream that torch has for a device belongs to a recorder."""
+
+
 class CudaRecorder:
-    """Records CUDA graphs. They share a pool, which is safe as no step leaves a result in it."""
+    """Records CUDA graphs. They share a pool, which is safe as no step leaves a result in it.
+
+    Destroying a graph frees the cuBLAS workspace of its stream, whichever other graphs use it
+    (pytorch#193402). So no two recorders share a stream, and a recorder's graphs die together.
+    """
 
     _one_at_a_time = threading.Lock()  # torch allows a process only one capture at once
+    _taken: ClassVar[set[tuple[torch.device, int]]] = set()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # Torch's own capture stream belongs to whichever GPU captured first.
-        self.stream = torch.cuda.Stream(device)
         self.pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        with self._one_at_a_time:
+            try:
+                self.stream = self._free_stream()
+            except NoFreeStream:
+                gc.collect()  # a recorder may be waiting in a reference cycle
+                self.stream = self._free_stream()
+            self._taken.add(key := (device, self.stream.cuda_stream))
+        weakref.finalize(self, self._release, self._graphs, key).atexit = False
+
+    def _free_stream(self) -> torch.cuda.Stream:
+        """A new `Stream` is only the next of a small pool, which torch hands out in turns."""
+        seen = set()
+        while (stream := torch.cuda.Stream(self.device)).cuda_stream not in seen:
+            if (self.device, stream.cuda_stream) not in self._taken:
+                return stream
+            seen.add(stream.cuda_stream)
+        raise NoFreeStream(
+            f"other decoders' graphs hold all {len(seen)} streams of {self.device}. Call "
+            "release() on pipelines that are idle, or keep fewer schedulers"
+        )
+
+    @classmethod
+    def _release(cls, graphs: list[torch.cuda.CUDAGraph], key: tuple[torch.device, int]) -> None:
+        graphs.clear()  # first, or they could free the workspace of the stream's next owner
+        cls._taken.remove(key)
 
     def warm_up(self, step: Step) -> None:
         # On the capture stream, because cuBLAS and cuDNN keep a workspace for each stream.
@@ -50,14 +84,18 @@ class CudaRecorder:
                 main.wait_stream(self.stream)
 
     def record(self, step: Step) -> Step:
-        graph = torch.cuda.CUDAGraph()
+        # Only the list holds the graph, and it does so even if the graph turns out to be faulty.
+        graphs, index = self._graphs, len(self._graphs)
+        graphs.append(torch.cuda.CUDAGraph())
         # The outer stream context restores the caller's stream, which a failed capture does not.
         with self._one_at_a_time, torch.cuda.device(self.device), torch.cuda.stream(self.stream):
             gc.collect()  # an old graph that is collected in mid-capture would spoil this one
             # In the default mode, work on any other thread would spoil it too.
-            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(
+                graphs[index], self.pool, self.stream, capture_error_mode="thread_local"
+            ):
                 step()
-        return graph.replay
+        return lambda: self._graphs[index].replay()  # which keeps the recorder alive
 
 
 def compile_step(step: Step, backend: str = "inductor") -> Step:

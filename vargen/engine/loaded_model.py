@@ -14,16 +14,20 @@ import torch
 
 from vargen.engine.backends.base import Backend
 from vargen.engine.backends.choice import (
+    BITS,
     BYTES_PER_WEIGHT,
     choose_backend,
     choose_precision,
     load_backend,
+    mention_doctor,
+    why_no_triton,
 )
 from vargen.engine.graphs import Execution
 from vargen.models.base import Embedder, Model, Stack
 from vargen.models.layout import Layout
 from vargen.models.transformer.core import CoreConfig
 from vargen.utils.arithmetic import FIRST, LATEST, computing
+from vargen.utils.devices import is_out_of_memory
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.lazy import Latest, lazy
 
@@ -33,6 +37,10 @@ ENCODER_SHARE = 0.65  # of a card, for the model and a text encoder; the rest is
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 T = TypeVar("T")
+
+
+class WeightsDoNotFit(VargenError, torch.OutOfMemoryError):
+    """An allocation failed while a model was being loaded."""
 
 
 def device_memory(device: torch.device) -> tuple[int, int]:
@@ -50,6 +58,22 @@ def _needed(core: CoreConfig, precision: str) -> float:
     return core.parameters * (BYTES_PER_WEIGHT[precision] + WORKING_SHARE)
 
 
+def way_out(core: CoreConfig, device: torch.device, precision: str) -> str:
+    """What to do about a model that is too large: the finest lower precision that would fit."""
+    smaller = "choose a smaller model (`vargen models`)"
+    for lower in ("fp16", *BITS):
+        if BYTES_PER_WEIGHT[lower] >= BYTES_PER_WEIGHT[precision]:
+            continue
+        if lower == "fp16" and device.type == "cpu":  # which is slow there
+            continue
+        moves = lower in BITS and device.type != "cpu" and why_no_triton(device)
+        needed = _needed(core, lower)
+        if needed <= device_memory(torch.device("cpu") if moves else device)[1]:
+            how = f"{lower} with device cpu (the CPU kernel)" if moves else lower
+            return f"{smaller}, or precision {how}, which needs {needed / 1e9:.1f} GB."
+    return f"{smaller}."
+
+
 def check_fits(name: str, core: CoreConfig, device: torch.device, precision: str) -> None:
     """Refuse a model that exceeds the device's memory, and warn if it exceeds what is free."""
     needed = _needed(core, precision)
@@ -60,11 +84,10 @@ def check_fits(name: str, core: CoreConfig, device: torch.device, precision: str
         f"{name} needs at least {needed / 1e9:.1f} GB at {precision}, and {device} has "
         f"{free / 1e9:.1f} GB free of {total / 1e9:.1f} GB."
     )
+    fix = way_out(core, device, precision)
     if needed > total:
-        raise VargenError(
-            f"{problem} Choose a smaller model (`vargen models`) or a lower precision."
-        )
-    warnings.warn(f"{problem} Close other programs.", VargenWarning, stacklevel=2)
+        raise VargenError(f"{problem} {fix[0].upper()}{fix[1:]}")
+    warnings.warn(f"{problem} Close other programs, or {fix}", VargenWarning, stacklevel=2)
 
 
 class LoadedModel:
@@ -108,6 +131,8 @@ class LoadedModel:
     @lazy
     def backend(self) -> Backend:
         """The core, loaded."""
+        if (self.device.type, self.asked_backend, self.backend_name) == ("cuda", "auto", "torch"):
+            mention_doctor(self.model, self.device)
         backend = self.load(self.model)
         self.backend_name = backend.name
         return backend
@@ -116,8 +141,16 @@ class LoadedModel:
         """Any core, made ready as the model's own is."""
         may_fall_back = self.asked_backend == "auto"
         how = (self.device, self.precision, self.backend_name)
-        with self.computing():
-            return load_backend(stack, *how, self.model, may_fall_back)
+        try:
+            with self.computing():
+                return load_backend(stack, *how, self.model, may_fall_back)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise WeightsDoNotFit(
+                f"{self.device} ran out of memory for the weights of {stack.name}. Close other "
+                f"programs, or {way_out(self.model.core, self.device, self.precision)}"
+            ) from error
 
     def embedder(self, layout: Layout) -> Embedder:
         """The model's embedder, on the device."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from vargen.engine.graphs import Recorder, Step
+from vargen.engine.graphs import NoFreeStream, Recorder, Step
 from vargen.engine.loaded_model import LoadedModel
 from vargen.engine.state import State, Stateful, Writes
 from vargen.utils.devices import is_out_of_memory
@@ -27,7 +27,10 @@ class Runner:
         execution = network.execution
         self.owner, self.results = owner, results
         self.compiler = execution.compiler
-        self.recorder = execution.recorder(network.device) if execution.recorder else None
+        try:
+            self.recorder = execution.recorder(network.device) if execution.recorder else None
+        except NoFreeStream as error:
+            self._stop_recording(str(error))
         self._repeatable = network.precision == "fp32"  # at 16 bits, fusing changes the rounding
         self._recorded: list[object] = []  # a graph holds addresses, not references
         if self.compiler and network.backend.name != "torch":

@@ -15,6 +15,7 @@ import torch
 
 from vargen.acceleration.decoder import Job
 from vargen.acceleration.registry import Method
+from vargen.engine.loaded_model import way_out
 from vargen.engine.step import Setup
 from vargen.models.layout import Layout
 from vargen.runtime.checks import check_finished, check_known, never_finishes, step_limit
@@ -149,10 +150,11 @@ class Loop:
                     raise
                 if self.setup.batch_size == 1 and not self.idle.cache_bytes:
                     network = self.setup.network
+                    fix = way_out(network.model.core, network.device, network.precision)
                     raise VargenError(
                         f"{network.device} ran out of memory with one image of "
-                        f"{network.model.name} in flight. Close other programs, or choose a "
-                        "smaller window, image or model (`vargen models`), or a lower precision."
+                        f"{network.model.name} in flight. Close other programs, use a "
+                        f"smaller window or image, or {fix}"
                     ) from error
             self._make_room()  # out here, where no traceback holds on to the old tensors
 

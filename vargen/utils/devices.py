@@ -19,21 +19,26 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     """The device of that name. `auto` prefers CUDA (this rank's GPU), then MPS, then the CPU."""
     if name == "auto":
         return _best_device()
+    if str(name) == "cuda" and torch.cuda.is_available():
+        # Settled now, as the current GPU differs by thread. It is 0 unless the program chose one.
+        name = torch.device("cuda", torch.cuda.current_device() or _gpu_of_rank())
     if reason := _why_unusable(name):
         raise VargenError(
             f"Cannot use the device {quoted(name)}: {reason}. "
             "Use auto, cpu, or a GPU that this machine has (cuda, cuda:1, mps)."
         )
-    device = torch.device(name)
-    if device.type == "cuda" and device.index is None:  # the current GPU differs by thread
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
+    return torch.device(name)
+
+
+def _gpu_of_rank() -> int:
+    """`torchrun` numbers a machine's processes, but leaves each with GPU 0 as its current one."""
+    rank = os.environ.get("LOCAL_RANK", "").strip()
+    return int(rank) % torch.cuda.device_count() if rank.isdecimal() else 0
 
 
 def _best_device() -> torch.device:
     if torch.cuda.is_available():
-        rank = int(os.environ.get("LOCAL_RANK", "0"))
-        device = torch.device("cuda", rank % torch.cuda.device_count())
+        device = torch.device("cuda", _gpu_of_rank())
     else:
         device = torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     if reason := _why_unusable(device):

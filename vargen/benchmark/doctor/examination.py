@@ -60,6 +60,8 @@ class Examination:
         self.drawn: list[tuple[Method, Generated]] = []
         self._reference: Tensor | None = None
         self._seconds: dict[tuple[str, str], list[float]] = {}
+        if device.type == "cuda":  # or else loading would advise running the doctor
+            triton_verdicts.mark_known(device)
 
     def checks(self) -> Iterator[Check]:
         """Run them all, yielding each as it ends."""

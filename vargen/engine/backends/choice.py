@@ -1,7 +1,8 @@
-"""Which precision and which back end a device gets."""
+"""Which device, precision and back end a model gets."""
 
 from __future__ import annotations
 
+import sys
 import warnings
 from importlib.util import find_spec
 
@@ -12,7 +13,7 @@ from vargen.engine.backends.base import Backend, TorchBackend, checked_weights
 from vargen.engine.backends.int8 import Int8Backend
 from vargen.kernels.cpu.binding import kernel_advice, load_kernel
 from vargen.models.base import Model, Stack
-from vargen.utils.devices import free_memory, is_out_of_memory
+from vargen.utils.devices import choose_device, free_memory, is_out_of_memory
 from vargen.utils.errors import VargenError, VargenWarning, unknown
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,6 +27,36 @@ BACKENDS = {
 }
 AMPERE = 8  # before it there is no bf16, and Triton does not use the tensor cores
 CHECKED_DEVICES = ("cuda",)  # the interpreter is too slow to check at every start
+# Weights in the core. Below it, a step on MPS, which has no graphs, is little but launches.
+SMALL_MODEL = 20_000_000
+
+
+def device_for(
+    name: str | torch.device,
+    precision: str = "auto",
+    backend: str = "auto",
+    model: Model | None = None,
+) -> torch.device:
+    """`choose_device`, but `auto` passes over a GPU where the work is for the CPU kernel."""
+    if name == "auto" and backend == "c":
+        return torch.device("cpu")
+    device = choose_device(name)
+    if name != "auto" or backend != "auto" or device.type == "cpu":
+        return device
+    if precision in BITS and (reason := why_no_triton(device)):
+        if device.type == "cuda":
+            message = f"Running {precision} on the CPU, as the triton back end cannot: {reason}."
+            warnings.warn(f"{message} For the GPU, use precision auto.", VargenWarning, 1)
+        return torch.device("cpu")
+    small = model and model.core.parameters < SMALL_MODEL
+    if device.type == "mps" and precision == "auto" and small and _has_fast_kernel():
+        return torch.device("cpu")
+    return device
+
+
+def _has_fast_kernel() -> bool:
+    kernel = load_kernel()
+    return kernel is not None and kernel.vectorised
 
 
 def choose_precision(
@@ -55,7 +86,7 @@ def _best_precision(device: torch.device, backend: str, model: Model | None) -> 
         return "fp16" if wanted == "bf16" and not has_bf16 else wanted
     if backend != "auto":
         return "fp32"
-    if (kernel := load_kernel()) and kernel.vectorised:
+    if _has_fast_kernel():
         return "int8"
     if model:
         message = f"Running on the slow path (fp32): {kernel_advice()}"
@@ -77,6 +108,21 @@ def choose_backend(
     return "triton" if seen else "torch"
 
 
+def mention_doctor(model: Model, device: torch.device) -> None:
+    """For a card that `auto` has left on torch: say once what `vargen doctor` would gain."""
+    if triton_verdicts.is_known(device) or why_no_triton(device):
+        return
+    triton_verdicts.mark_known(device)
+    # A verdict on `mini` holds for every raster model.
+    option = "" if model.kind == "raster" else " with this model as --model"
+    print(
+        f"Run `vargen doctor` once{option}: if the triton back end passes its checks and beats "
+        f"torch on this {torch.cuda.get_device_name(device)}, it becomes the default, with fused "
+        "steps and the same image in any batch.",
+        file=sys.stderr,
+    )
+
+
 def _check(backend: str, precision: str, device: torch.device) -> None:
     if precision not in BACKENDS[backend]:
         raise VargenError(
@@ -84,13 +130,18 @@ def _check(backend: str, precision: str, device: torch.device) -> None:
             "Choose one of those, or precision auto."
         )
     if backend == "c" and device.type != "cpu":
-        raise VargenError(f"The c back end runs on the CPU only, not on {device}. Use auto.")
+        raise VargenError(
+            f"The c back end runs on the CPU only, not on {device}. Set the device to cpu, or "
+            "the back end to auto."
+        )
     if backend == "c" and load_kernel() is None:
         raise VargenError(f"Cannot use {precision}: {kernel_advice()} Or use precision fp32.")
     if backend == "triton" and (reason := why_no_triton(device, precision)):
+        kernel = f"For {precision}, set the device to cpu and the back end to auto. Or use"
+        use = kernel if precision in BITS else "Use"
         raise VargenError(
             f"Cannot run {precision} on the triton back end: {reason}. "
-            "Use auto for both the precision and the back end."
+            f"{use} auto for both the precision and the back end."
         )
 
 

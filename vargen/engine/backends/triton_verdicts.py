@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -36,6 +37,21 @@ def _folder(device: torch.device, precision: str) -> Path:
     """Another card, torch, Triton or kernel starts with no verdict."""
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return cache_folder() / "doctor" / _digest(card, _software(), precision)
+
+
+def _mark(device: torch.device) -> Path:
+    return cache_folder() / "cards" / _digest(torch.cuda.get_device_name(device))
+
+
+def is_known(device: torch.device) -> bool:
+    """Whether the user has been told of the doctor on this kind of card, or has run it there."""
+    return os.path.exists(_mark(device))  # noqa: PTH110 (pathlib's raises in a forbidden folder)
+
+
+def mark_known(device: torch.device) -> None:
+    """Remember that, if the cache can be written."""
+    with suppress(OSError):
+        _mark(device).mkdir(parents=True)
 
 
 def record(model: Model, device: torch.device, precision: str, preferred: bool) -> None:
