@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,9 +21,20 @@ if TYPE_CHECKING:
     from vargen.benchmark.speed.measure import SpeedPlan
     from vargen.pipeline import VargenPipeline
 
+STAND_IN_ROUNDS = 3
+TITLE = "{model}, {precision}, {backend} back end, on {machine}\n"
+
 
 @options.shared(options.MODEL)
 def speed(
+    stand_in: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Only time whole images, on mini-photo enlarged to the cost of l (LlamaGen-L), "
+            "xl (LlamaGen-XL) or 1b (Janus-Pro-1B).",
+        ),
+    ] = None,
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Use the alias's shape; download nothing.")
     ] = False,
@@ -31,15 +43,20 @@ def speed(
     ] = None,
     batch: Annotated[
         list[int] | None,
-        typer.Option(help="Images in flight; repeatable. Default: 4, 16; video, 1."),
+        typer.Option(help="Images in flight; repeatable. Default: 4, 16; video or stand-in, 1."),
     ] = None,
     method: Annotated[
-        list[str] | None, typer.Option(help="Also time whole images with this; repeatable.")
+        list[str] | None,
+        typer.Option(help="Time whole images with this; repeatable. Default: none; stand-in, all."),
     ] = None,
     video: options.Video = None,
     image: Annotated[Path | None, typer.Option(help="For a video model: start from this.")] = None,
-    rounds: Annotated[int, typer.Option(help="Batches that each method draws.")] = 1,
-    seconds: Annotated[float, typer.Option(help="Time spent on each figure of a step.")] = 1.0,
+    rounds: Annotated[
+        int | None, typer.Option(help="Batches that each method draws. Default: 1; stand-in, 3.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="Time spent on each figure of a step. Default: 1.")
+    ] = None,
     peer: Annotated[bool, typer.Option(help="Time transformers' Llama of the same shape.")] = True,
     counts: Annotated[
         bool, typer.Option("--counts", help="Only count a GPU step's launches and bytes.")
@@ -47,16 +64,16 @@ def speed(
     as_json: options.Json = False,
     **arguments: Any,
 ) -> None:
-    """Time a step beside transformers and this machine's roofline."""
-
+    """Time a step beside transformers and this machine's roofline, or images on a stand-in."""
     from vargen.acceleration import parse_method
     from vargen.acceleration.methods import MAX_WINDOW
-    from vargen.benchmark.generation import describe_machine
     from vargen.benchmark.speed.measure import SpeedPlan, SpeedRun
     from vargen.models.loading import random_model
     from vargen.models.video import VideoModel
     from vargen.pipeline import VargenPipeline
 
+    if rounds is None:
+        rounds = 1 if stand_in is None else STAND_IN_ROUNDS
     plan = SpeedPlan(
         windows=[
             check_number("--window", w, 1, MAX_WINDOW, True) for w in window or (2, 4, 8, 16, 32)
@@ -65,8 +82,18 @@ def speed(
         methods=[parse_method(text) for text in method or ()],
         rounds=check_number("--rounds", rounds, 1, 10_000, whole=True),
         peer=peer,
-        budget=check_number("--seconds", seconds, 0, 3600),
+        budget=check_number("--seconds", 1 if seconds is None else seconds, 0, 3600),
     )
+    if stand_in is not None:
+        own = {"window": window or None, "seconds": seconds, "video": video, "image": image}
+        own |= {"random_weights": random_weights or None, "counts": counts or None}
+        for key in options.given(arguments | own, ("model", *options.OPENING, *own)):
+            raise VargenError(
+                f"--{key.replace('_', '-')} does not go with --stand-in, which times whole images "
+                "on a model of its own. Omit one of them."
+            )
+        plan = replace(plan, batches=plan.batches if batch else [1])
+        return _time_stand_in(stand_in, plan, options.pipeline_options(arguments), as_json)
     if random_weights:
         model = arguments["model"]
         if model is None or options.given(arguments, options.OPENING):
@@ -83,12 +110,7 @@ def speed(
         plan = replace(plan, batches=plan.batches if batch else [1], clip_start=start)
     elif start:
         raise VargenError(f"--video and --image are for video models, not {pipe.model.name}.")
-    context = {
-        "model": pipe.model.name,
-        "precision": pipe.precision,
-        "backend": pipe.backend,
-        "machine": describe_machine(pipe.device),
-    }
+    context = _context(pipe)
     counted = _count(pipe, plan, required=counts)
     for record in counted if as_json else ():
         print_json(context | record)
@@ -103,9 +125,8 @@ def speed(
             if as_json:
                 print_json(context | record)
     if not as_json:
-        show("{model}, {precision}, {backend} back end, on {machine}\n".format(**context))
+        show(TITLE.format(**context))
         _print_steps(found)
-        _print_projection(found["projection"])
         _print_images(found["image"])
         _print_rest(found)
         _print_counts(counted)
@@ -113,6 +134,46 @@ def speed(
         say("transformers has no model of this design, so there is no baseline.")
     if random_weights:
         say("Random weights tell what a step costs, never how many drafts a model accepts.")
+
+
+def _context(pipe: VargenPipeline) -> dict[str, Any]:
+    from vargen.benchmark.generation import describe_machine
+
+    return {
+        "model": pipe.model.name,
+        "precision": pipe.precision,
+        "backend": pipe.backend,
+        "machine": describe_machine(pipe.device),
+    }
+
+
+def _time_stand_in(size: str, plan: SpeedPlan, placing: dict[str, Any], as_json: bool) -> None:
+    from vargen.benchmark.speed.images import time_images
+    from vargen.benchmark.speed.stand_in import SOURCE, StandIn
+    from vargen.pipeline import VargenPipeline
+
+    model = StandIn(size)
+    pipe = VargenPipeline(model, **placing)
+    methods = plan.methods or model.default_methods()
+    caveats = {str(method): model.caveat(method) for method in methods}
+    origins = {"cost_of": model.size.cost_of, "acceptance_of": SOURCE}
+    rows = []
+    with progress_bars() as bars:
+        advance = partial(bars.advance, bars.add_task("Measuring", total=1))
+        for row in time_images(pipe, methods, plan.batches, plan.rounds, on_call=advance):
+            rows.append(row)
+            if as_json:
+                print_json(_context(pipe) | origins | row | {"caveat": caveats.get(row["method"])})
+    if as_json:
+        return
+    show(TITLE.format(**_context(pipe)))
+    _print_images(rows)
+    show(
+        f"The seconds are measured, and a step costs what one of {model.size.cost_of} does. The "
+        f"steps are {SOURCE}'s: they do not tell how many drafts {model.size.cost_of} accepts."
+    )
+    for caveat in dict.fromkeys(filter(None, caveats.values())):
+        show(f"{', '.join(name for name in caveats if caveats[name] == caveat)}: {caveat}")
 
 
 def _count(pipe: VargenPipeline, plan: SpeedPlan, required: bool) -> list[dict[str, Any]]:
@@ -164,40 +225,23 @@ def _print_steps(found: dict[str, list[dict[str, Any]]]) -> None:
     print()
 
 
-def _print_projection(windows: list[dict[str, Any]]) -> None:
-    if not windows:
-        return
-    show(
-        f"A projection, not a timing: exact's gain if this model accepted Jacobi drafts as "
-        f"{windows[0]['acceptance_of']} does."
-    )
-    rows = [
-        (
-            row["window"],
-            f"{row['tokens_per_step']:.2f}",
-            f"{row['step_cost']:.2f}x",
-            f"{row['projected_speedup']:.2f}x",
-        )
-        for row in windows
-    ]
-    print_table(("Window", "Tokens a step", "Step cost", "Projected speed-up"), rows)
-    print()
-
-
 def _print_images(images: list[dict[str, Any]]) -> None:
-    plain = {row["batch"]: row["seconds"] for row in images if row["method"] == "ar"}
     rows = [
         (
             row["method"],
             row["batch"],
+            row["window"] or "-",
+            "yes" if row["guarantee"] == "lossy" else "no",
             f"{row['steps']:.1f}" if "steps" in row else "-",
+            f"{1e3 * row['step_seconds']:.2f}",
             f"{row['seconds']:.3f}",
-            f"{plain[row['batch']] / row['seconds']:.2f}x",
+            f"{row['speedup']:.2f}x",
         )
         for row in images
     ]
     if rows:
-        print_table(("Whole images", "Batch", "Steps", "Seconds an image", "Speed-up"), rows)
+        figures = ("Steps", "ms a step", "Seconds an image", "Speed over ar")
+        print_table(("Whole images", "Batch", "Window", "Lossy", *figures), rows)
         print()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,8 +25,19 @@ from vargen.models.drafters.folder import (
     read_config,
     warn_of_other_weights,
 )
+from vargen.models.drafters.lookup import LookupNetwork
 from vargen.utils.errors import VargenError, VargenWarning, unknown
 from vargen.utils.files import read_json, user_path
+
+
+class SelfDrafting(Model):
+    """A model that makes its own drafter in memory. `draft=` knows that as `drafter_name`."""
+
+    drafter_name: str
+
+    @abstractmethod
+    def drafter(self) -> LookupNetwork:
+        """The drafter, in float32 on the CPU."""
 
 
 def bundled_drafters(model: Model) -> list[str]:
@@ -52,6 +64,8 @@ def draft_stamp(name: str | None) -> list[tuple[int, ...]]:
 def load_drafter(network: LoadedModel, name: str) -> ProposerFactory | None:
     """Open an alias, a folder or a hub id. None if that is not a drafter, and so may be a model."""
     model = network.model
+    if isinstance(model, SelfDrafting) and name == model.drafter_name:
+        return LookupDrafter(model.drafter(), network)
     folder, file = _find(name, model)
     path = None if folder is None else folder.optional(CONFIG_FILE)
     if folder is None or path is None:

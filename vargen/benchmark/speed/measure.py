@@ -17,9 +17,9 @@ from vargen.acceleration.decoder import Job, RasterDecoder
 from vargen.acceleration.schedules.masked import known_counts
 from vargen.benchmark.clock import seconds_in_turns
 from vargen.benchmark.memory import MemoryMeter
-from vargen.benchmark.speed import projection
 from vargen.benchmark.speed.baseline import time_peer
 from vargen.benchmark.speed.decoder import time_decoder
+from vargen.benchmark.speed.images import Record, request, time_images
 from vargen.benchmark.speed.roofline import Roofline, measure_roofline
 from vargen.engine.step import Setup
 from vargen.models.kinds import ContinuousModel, SplitModel
@@ -28,8 +28,6 @@ from vargen.models.video import VideoModel
 from vargen.pipeline import VargenPipeline
 from vargen.runtime.requests import choose_batch
 from vargen.runtime.stepping import step_function
-
-Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -87,14 +85,6 @@ class SpeedRun:
             given = torch.randint(model.code_count, shape, generator=torch.Generator())
         return torch.cat((given, torch.full(self.layout.shape, -1)[len(given) :]))
 
-    def _request(self, first: int, batch: int) -> dict[str, Any]:
-        """A call's arguments for a batch of the examples, from the `first` on."""
-        call = {"batch_size": batch, "seed": first, "output_type": "tokens"}
-        if self.known is not None:
-            return call | {"prompt": None, "known_tokens": [self.known] * batch}
-        examples = self.pipe.model.examples
-        return call | {"prompt": [examples[(first + i) % len(examples)] for i in range(batch)]}
-
     def records(self) -> Iterator[Record]:
         """Measure, yielding each figure as it comes; its `kind` says what it is."""
         pipe, plan, model = self.pipe, self.plan, self.pipe.model
@@ -103,7 +93,7 @@ class SpeedRun:
             _ = pipe.network.backend
             yield {"kind": "load", "seconds": time.perf_counter() - started}
             for method in plan.methods:  # refuse an option that does not suit the model early
-                pipe.stream(method=method, **self._request(0, 1))
+                pipe.stream(method=method, **request(pipe, 0, 1, self.known))
             plain = self.stepper(1, 1)
             plain()
             pipe.decode(model.tokenizer.random_tokens((1, *self.layout.shape), torch.Generator()))
@@ -114,7 +104,6 @@ class SpeedRun:
         yield {"kind": "floor", "bandwidth": floor.bandwidth, "arithmetic": floor.arithmetic}
         windows = plan.windows if "exact" in method_names(model) else ()
         shapes = [(1, 1), *((1, w) for w in windows), *((b, 1) for b in plan.batches)]
-        costs = {}
         for batch, window in dict.fromkeys(shapes):
             works = [plain] if batch == window == 1 else [plain, self.stepper(batch, window)]
             times = seconds_in_turns(works, pipe.device, plan.budget)
@@ -123,8 +112,6 @@ class SpeedRun:
             )
             del works
             gc.collect()  # a decoder and its proposer form a cycle, which holds a whole cache
-            if window > 1:
-                costs[window] = cost
             yield {
                 "kind": "step",
                 "batch": batch,
@@ -134,9 +121,9 @@ class SpeedRun:
                 "floor_seconds": self.least_seconds(floor, batch, window * self.inputs),
             }
         del plain
-        if costs and model.core.parameters >= projection.MIN_WEIGHTS:
-            yield from projection.project(costs)
-        yield from self.time_images()
+        if plan.methods:
+            batches = (1, *plan.batches)
+            yield from time_images(pipe, plan.methods, batches, plan.rounds, known=self.known)
         # A Llama stands in only for a core that does the same work.
         peer = plan.peer and model.core.activation == "swiglu" and model.kind != "split"
         for precision in ("fp32", "fp16" if pipe.precision == "fp16" else "bf16") * peer:
@@ -180,22 +167,3 @@ class SpeedRun:
             advance()
 
         return step
-
-    def time_images(self) -> Iterator[Record]:
-        """Whole images, tokens only. Every method gets the same prompts and seeds."""
-        pipe, plan = self.pipe, self.plan
-        methods = {str(method): method for method in (parse_method("ar"), *plan.methods)}
-        for batch in dict.fromkeys((1, *plan.batches)) if plan.methods else ():
-            seconds, steps = dict.fromkeys(methods, 0.0), dict.fromkeys(methods, 0)
-            for first in range(0, plan.rounds * batch, batch):
-                for name, method in methods.items():
-                    # Each time, as the one before may have displaced its drafter, table or graph.
-                    pipe.warm_up(method=method, **self._request(first, batch))
-                    started = time.perf_counter()
-                    out = pipe(method=method, **self._request(first, batch))
-                    seconds[name] += time.perf_counter() - started
-                    steps[name] += sum(stats.steps for stats in out.stats)
-            images = plan.rounds * batch
-            for name in methods:
-                figures = {"seconds": seconds[name] / images, "steps": steps[name] / images}
-                yield {"kind": "image", "method": name, "batch": batch, **figures}
