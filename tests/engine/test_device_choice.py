@@ -7,7 +7,7 @@ import torch
 from toy import Toy
 
 from vargen import VargenError, VargenPipeline, VargenWarning
-from vargen.benchmark.doctor.examination import Examination
+from vargen.doctor.examination import Examination
 from vargen.engine import loaded_model
 from vargen.engine.backends import choice
 from vargen.kernels.cpu.binding import Kernel

@@ -10,7 +10,7 @@ from support import branch_logits
 from transformers import Emu3Config, Emu3ForConditionalGeneration, Emu3Processor
 
 from vargen import VargenError, VargenPipeline
-from vargen.benchmark.doctor.reference import transformers_logits
+from vargen.doctor.reference import transformers_logits
 from vargen.models.families.emu3 import NEGATIVE_PROMPT
 from vargen.models.loading import load_model, random_model
 

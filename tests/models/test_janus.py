@@ -11,8 +11,8 @@ from support import branch_logits
 from transformers import JanusConfig, JanusForConditionalGeneration
 
 from vargen import VargenError, VargenPipeline, VargenWarning
-from vargen.benchmark.doctor.reference import transformers_logits
 from vargen.checkpoints.sources import Folder
+from vargen.doctor.reference import transformers_logits
 from vargen.models.loading import load_model
 
 # The configurations name other ids for the first two, as DeepSeek's own do by omission.

@@ -13,9 +13,9 @@ from vargen import Scheduler, VargenError, VargenPipeline
 from vargen.acceleration import Job, Setup, parse_method
 from vargen.acceleration.schedules import cspd
 from vargen.acceleration.schedules.masked import known_counts
-from vargen.benchmark.doctor.examination import Examination
 from vargen.benchmark.plan import Plan
 from vargen.benchmark.run import run_benchmark
+from vargen.doctor.examination import Examination
 from vargen.engine.diffusion import Denoised, cosine_schedule
 from vargen.engine.graphs import Execution
 from vargen.kernels.cpu.binding import Kernel

@@ -35,9 +35,9 @@ def doctor(
         raise VargenError(f"{folder} is in use. Name a new folder, or pass --overwrite.")
     check_writable(folder)
 
-    from vargen.benchmark.doctor import report
-    from vargen.benchmark.doctor.examination import Examination
-    from vargen.benchmark.doctor.machine import machine_checks
+    from vargen.doctor import report
+    from vargen.doctor.examination import Examination
+    from vargen.doctor.machine import machine_checks
     from vargen.engine.backends.choice import device_for
     from vargen.pipeline import VargenPipeline
 

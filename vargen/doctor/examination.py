@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from vargen.acceleration import Method, default_method, parse_method, ready_methods
-from vargen.benchmark.doctor.check import Check, Skipped, attempt, require
-from vargen.benchmark.doctor.reference import transformers_logits
+from vargen.doctor.check import Check, Skipped, attempt, require
+from vargen.doctor.reference import transformers_logits
 from vargen.engine.backends import triton_verdicts
 from vargen.engine.backends.choice import BACKENDS, DTYPES, choose_precision
 from vargen.engine.backends.probe import Probe, relative_error

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vargen.benchmark.doctor.check import Skipped
+from vargen.doctor.check import Skipped
 from vargen.engine.loaded_model import device_memory
 from vargen.models.base import Model
 from vargen.models.families.emu3 import Emu3

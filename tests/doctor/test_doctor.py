@@ -9,10 +9,10 @@ from PIL import Image
 from small_families import save_family
 from toy import Toy
 
-from vargen.benchmark.doctor import machine
-from vargen.benchmark.doctor.check import Check
-from vargen.benchmark.doctor.examination import Examination
-from vargen.benchmark.doctor.report import without_paths, write_report
+from vargen.doctor import machine
+from vargen.doctor.check import Check
+from vargen.doctor.examination import Examination
+from vargen.doctor.report import without_paths, write_report
 from vargen.engine.backends import triton_verdicts
 from vargen.engine.backends.int8 import Int8Backend
 from vargen.models.loading import load_model

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from vargen.acceleration import Method
-from vargen.benchmark.doctor.check import Check
 from vargen.benchmark.sheet import comparison_sheet
+from vargen.doctor.check import Check
 from vargen.runtime.outputs import Generated
 from vargen.utils.files import cache_folder, user_path, write_bytes
 

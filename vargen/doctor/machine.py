@@ -12,8 +12,8 @@ from importlib import metadata
 import torch
 
 from vargen import __version__
-from vargen.benchmark.doctor.check import Check, Failed, Skipped, attempt, require
 from vargen.benchmark.generation import describe_machine
+from vargen.doctor.check import Check, Failed, Skipped, attempt, require
 from vargen.engine.backends.base import TorchBackend
 from vargen.engine.backends.choice import why_no_triton
 from vargen.engine.backends.int8 import Int8Backend
