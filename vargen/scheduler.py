@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from vargen.acceleration import Method
 from vargen.pipeline import VargenPipeline
 from vargen.runtime.call import Arguments, Call
+from vargen.runtime.loop import Request
 from vargen.runtime.outputs import Generated, check_output_type
 from vargen.runtime.progress import Progress
 from vargen.runtime.requests import refuse_unknown
@@ -51,10 +51,8 @@ class Scheduler:
             sampling = sampling.updated(guidance_scale=2)
         lengths = [1 for _ in self._loaded.models(layout)]
         self._loop = self._loaded.loop(layout, sampling, lengths, batch_size, MAX_BATCH, True)
-        self._calls: dict[int, Call] = {}
-        self._results: dict[int, Generated] = {}  # finished in a step that had to raise
+        self._outcomes: dict[int, Generated | Exception] = {}  # held while errors are raised
         self._tickets, self._layouts = 0, {layout}
-        self._left: float | None = None
 
     @property
     def method(self) -> Method:
@@ -73,7 +71,7 @@ class Scheduler:
 
     def __len__(self) -> int:
         """Requests that are waiting or running."""
-        return len(self._calls) + len(self._results)
+        return len(self._loop) + len(self._outcomes)
 
     def add(self, prompt: Any = None, **options: Any) -> int:
         """Queue one image, and return its ticket. The arguments are those of a pipeline's call.
@@ -97,18 +95,17 @@ class Scheduler:
                 self.method.decoder(self._loop.setup.changed(layout=call.layout, batch_size=1))
             self._layouts.add(call.layout)
         ticket, self._tickets = self._tickets, self._tickets + 1
-        self._calls[ticket] = call
-        self._loop.add(call.request(0, ticket))
+        self._loop.add(Request(ticket, call.job(0), call.layout, partial(call.result, 0)))
         return ticket
 
     def prompt_length(self, ticket: int) -> int:
         """The tokens that the model reads before a waiting or running request's image."""
-        return self._calls[ticket].lengths[0]
+        running = {request.ticket: request for request in self._loop.running.values()}
+        return (running.get(ticket) or self._loop.waiting[ticket]).job.conditioning.length
 
     def abort(self, ticket: int) -> bool:
         """Drop a request, waiting or running. False if it has left already, or never was."""
-        self._loop.abort(ticket)
-        return bool(self._calls.pop(ticket, None) or self._results.pop(ticket, None))
+        return self._loop.abort(ticket) or self._outcomes.pop(ticket, None) is not None
 
     def step(self) -> list[Generated]:
         """Admit what fits, and take one step. Returns the images that finished, by ticket `index`.
@@ -116,30 +113,18 @@ class Scheduler:
         Raises:
             RequestError: If a request has failed, and left. Go on stepping for the others.
         """
-        loop = self._loop
-        if not loop.failed and not self._results:
-            loop.paused += time.perf_counter() - (self._left or time.perf_counter())
-            loop.advance()
-            loop.collect()
-            self._left = time.perf_counter()
-        while loop.ready:
-            done = loop.ready.popleft()
-            try:
-                result = loop.within_memory(partial(self._calls[done.index].result, 0, done))
-            except Exception as error:
-                loop.failed.append((done.index, error))
-            else:
-                self._results[done.index] = result
-                del self._calls[done.index]
-        if loop.failed:
-            ticket, cause = loop.failed.popleft()
-            del self._calls[ticket]
-            raise RequestError(f"Request {ticket} failed: {cause}", [ticket]) from cause
-        results, self._results = list(self._results.values()), {}
+        if not self._outcomes:
+            self._outcomes.update(self._loop.step())
+        results = []
+        for ticket, outcome in self._outcomes.items():
+            if isinstance(outcome, Exception):
+                del self._outcomes[ticket]
+                raise RequestError(f"Request {ticket} failed: {outcome}", [ticket]) from outcome
+            results.append(outcome)
+        self._outcomes.clear()
         return results
 
     def close(self) -> None:
         """Drop every request, and give up the batch's memory until the next one."""
-        for ticket in [*self._calls, *self._results]:
-            self.abort(ticket)
+        self._outcomes.clear()
         self._loop.close()

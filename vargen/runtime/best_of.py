@@ -47,10 +47,10 @@ class BestOfN:
         self.call, self.scorer = call, scorer
         self._held: dict[int, dict[int, Finished]] = defaultdict(dict)
 
-    def enter(self, done: Finished) -> Generated | None:
+    def add(self, index: int, done: Finished) -> Generated | None:
         """The winner, if this was an image's last candidate. It may be repeated."""
-        call, image = self.call, done.index // self.call.best_of
-        self._held[image][done.index] = done
+        call, image = self.call, index // self.call.best_of
+        self._held[image][index] = done
         if len(self._held[image]) < call.best_of:
             return None
         candidates = [one for _, one in sorted(self._held[image].items())]

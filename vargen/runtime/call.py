@@ -21,7 +21,6 @@ from vargen.runtime import image_inputs, video_inputs
 from vargen.runtime import requests as request
 from vargen.runtime.likelihood import token_logprobs
 from vargen.runtime.loaded_method import LoadedMethod
-from vargen.runtime.loop import Request
 from vargen.runtime.outputs import Generated, check_output_type
 from vargen.runtime.progress import Finished
 from vargen.utils.errors import VargenError, VargenWarning, few_warnings
@@ -179,10 +178,6 @@ class Call:
         known = self.layout.to_sequence(self._own(self.grids, index)) if self.grids else None
         draft = drafting[0] if drafting else None
         return Job(own, self.seeds[index], draft, self._own(self.samplings, index), known)
-
-    def request(self, index: int, ticket: int) -> Request:
-        """The request for one of its images."""
-        return Request(ticket, self.job(index), self.layout)
 
     def text(self, index: int) -> str:
         """An image's prompt in words, for a scorer."""

@@ -17,16 +17,14 @@ def step_limit(layout: Layout) -> int:
     return 16 * layout.length + 256
 
 
-def never_finishes(method: Method, layout: Layout) -> VargenError:
-    """The error for a method that has reached `step_limit`."""
-    return VargenError(
-        f"The method {method.name} is faulty: an image of {layout.length} tokens is still running "
-        f"after {step_limit(layout):,} steps. Its step must clear `running` for a finished image."
-    )
-
-
-def check_finished(method: Method, decoder: Decoder, lane: int) -> None:
-    """Refuse an image that was drawn from broken logits, or that has holes."""
+def check_finished(method: Method, decoder: Decoder, lane: int, settled: torch.Tensor) -> None:
+    """Refuse an image that is overdue, was drawn from broken logits, or has holes in `settled`."""
+    layout, faulty = decoder.layout, f"The method {method.name} is faulty"
+    if decoder.running[lane]:
+        raise VargenError(
+            f"{faulty}: an image of {layout.length} tokens is still running after "
+            f"{step_limit(layout):,} steps. Its step must clear `running` for a finished image."
+        )
     for engine in decoder.engines:
         if engine.non_finite()[lane]:
             network = engine.setup.network
@@ -39,20 +37,15 @@ def check_finished(method: Method, decoder: Decoder, lane: int) -> None:
                 f"{network.model.name} gave a logit that is NaN or infinite, at "
                 f"{network.precision}. Check its weights for damage, and any prompt_embeds."
             )
-    settled = decoder.layout.to_grid(decoder.settled[lane]) > 0
-    if not settled.all():
+    if settled.min() <= 0:
         raise VargenError(
-            f"The method {method.name} is faulty: it stopped with {int(settled.sum())} of "
-            f"{settled.numel()} cells settled. It must commit them all before it clears `running`."
+            f"{faulty}: it stopped with {int((settled > 0).sum())} of {settled.numel()} cells "
+            "settled. It must commit them all before it clears `running`."
         )
-    tokens, codes = (
-        decoder.layout.to_grid(decoder.tokens[lane]),
-        math.prod(decoder.setup.network.model.code_parts),
-    )
-    if tokens.min() < 0 or tokens.max() >= codes:
-        raise VargenError(
-            f"The method {method.name} is faulty: it committed a code outside 0 to {codes - 1}."
-        )
+    low, high = layout.to_grid(decoder.tokens[lane]).aminmax()
+    codes = math.prod(decoder.setup.network.model.code_parts)
+    if int(low) < 0 or int(high) >= codes:
+        raise VargenError(f"{faulty}: it committed a code outside 0 to {codes - 1}.")
 
 
 def check_known(method: Method, job: Job, layout: Layout, tokens: torch.Tensor) -> None:

@@ -6,10 +6,10 @@ import gc
 import time
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,7 +18,8 @@ from vargen.acceleration.registry import Method
 from vargen.engine.loaded_model import way_out
 from vargen.engine.step import Setup
 from vargen.models.layout import Layout
-from vargen.runtime.checks import check_finished, check_known, never_finishes, step_limit
+from vargen.runtime.checks import check_finished, check_known, step_limit
+from vargen.runtime.outputs import Generated
 from vargen.runtime.progress import Finished, Progress, Stats, settled_share
 from vargen.runtime.stepping import IdleSteppers, Stepper
 from vargen.utils.devices import free_memory, is_out_of_memory
@@ -36,6 +37,7 @@ class Request:
     """One image, waiting or running.
 
     Attributes:
+        finish: Turns its tokens into its result. None says that it has none of its own.
         alone: Whether it shared a batch that failed, and is now tried by itself.
         started, deadline: The loop's clock when it got its lane, and the step by which it must end.
     """
@@ -43,6 +45,7 @@ class Request:
     ticket: int
     job: Job
     layout: Layout
+    finish: Callable[[Finished], Generated | None]
     alone: bool = False
     started: float = 0.0
     deadline: int = 0
@@ -56,10 +59,7 @@ class Loop:
     ones have finished, and holds up those behind it.
 
     Attributes:
-        ready: Finished images, for the owner to take.
-        failed: Requests that have left with an error, for the owner to take.
-        paused: Seconds that the owner has spent on other things, which no image is charged.
-        watched: Whether `progress` will be read between a GPU's polls.
+        on_step: Called after each forward pass, before the images that it finished leave.
     """
 
     def __init__(
@@ -69,82 +69,91 @@ class Loop:
         self.method, self.setup, self.idle, self.isolates = method, setup, idle, isolates
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self.running: dict[int, Request] = {}  # by lane
-        self.ready: deque[Finished] = deque()
-        self.failed: deque[tuple[int, Exception]] = deque()
-        self.steps = self.finished = 0
-        self.paused, self.watched = 0.0, False
+        self.on_step: Callable[[Progress], object] | None = None
+        self._ready: deque[tuple[Request, Finished]] = deque()
+        self._failed: deque[tuple[int, Exception]] = deque()
+        self._steps = self._finished = self._until_poll = 0
+        self._paused, self._left = 0.0, time.perf_counter()  # no image is charged for a pause
         self._stepper: Stepper | None = None
-        self._until_poll = 0
         self._share: float | None = None
-        self.within_memory(self._open)  # now, so that the method checks its options
+        self._device = setup.network.device.type
+        self._within_memory(self._open)  # now, so that the method checks its options
 
     def __len__(self) -> int:
-        return len(self.waiting) + len(self.running) + len(self.ready) + len(self.failed)
+        return len(self.waiting) + len(self.running) + len(self._ready) + len(self._failed)
 
     def add(self, request: Request) -> None:
         """Queue a request."""
         self.waiting[request.ticket] = request
 
-    def abort(self, ticket: int) -> None:
-        """Drop a request, wherever it is."""
-        self.waiting.pop(ticket, None)
-        for lane in [lane for lane, one in self.running.items() if one.ticket == ticket]:
-            self._vacate(lane)
-        self.ready = deque(one for one in self.ready if one.index != ticket)
-        self.failed = deque(one for one in self.failed if one[0] != ticket)
+    def abort(self, ticket: int) -> bool:
+        """Drop a request that is waiting or running. False if there is none."""
+        for lane, request in self.running.items():
+            if request.ticket == ticket:
+                self._vacate(lane)
+                return True
+        return self.waiting.pop(ticket, None) is not None
 
     def close(self) -> None:
-        """Drop what is running, and leave the decoder for a later loop."""
+        """Drop every request, and leave the decoder for a later loop."""
+        for queue in (self.waiting, self._ready, self._failed):
+            queue.clear()
         for lane in list(self.running):
             self._vacate(lane)
-        if self._stepper:
-            self.idle.keep((self.method, self.setup), self._stepper)
-        self._stepper = None
+        self._shelve()
 
     @property
     def progress(self) -> Progress:
         """The running requests."""
         lanes = {lane: request.ticket for lane, request in self.running.items()}
-        return Progress(self.steps, self.finished, self._open().decoder, lanes, self._share)
+        return Progress(self._steps, self._finished, self._open().decoder, lanes, self._share)
 
-    def advance(self) -> bool:
-        """Fill the free lanes, and take one step. False if no step was due."""
+    def step(self, until_finished: bool = False) -> Iterator[tuple[int, Generated | Exception]]:
+        """Fill the free lanes, and take one step, or as many as it takes for an image to finish.
+
+        Returns:
+            The requests that have left, by ticket: the results, each decoded as it is read, and
+            then the errors. Read them all.
+        """
+        self._paused += time.perf_counter() - self._left
+        before, ended = self._steps, []
         try:
-            with self.setup.network.computing():
-                return self.within_memory(self._advance)
+            ended = self._within_memory(self._advance, until_finished)
         except FaultyMethod as error:
             self._recover(VargenError(f"The method {self.method.name} is faulty: {error}"), error)
         except Exception as error:
             self._recover(error, error.__cause__)
-        return False
-
-    def collect(self) -> None:
-        """Move finished images to `ready`, if it is time to look."""
-        if self._until_poll or not self.running:
-            return
-        try:
-            decoder, start = self._open().decoder, time.perf_counter()
-            running = decoder.running.tolist()
-            decoder.step_seconds += time.perf_counter() - start  # a GPU's steps end only now
-        except Exception as error:  # a GPU reports its errors when it is next read
-            return self._recover(error, error.__cause__)
-        for lane, request in list(self.running.items()):
-            if running[lane] and self.steps < request.deadline:
-                continue
+        if self.on_step and self._steps > before:
+            self.on_step(self.progress)
+        for lane in ended:
+            request = self.running[lane]
             try:
-                if running[lane]:
-                    raise never_finishes(self.method, request.layout)
-                self.ready.append(self._finished(lane, request))
-                self.finished += 1
+                self._ready.append((request, self._read(lane, request)))
+                self._finished += 1
             except Exception as error:
-                self.failed.append((request.ticket, error))
+                self._failed.append((request.ticket, error))
             self._vacate(lane)
+        self._left = time.perf_counter()
+        return self._outcomes()
 
-    def within_memory(self, work: Callable[[], T]) -> T:
+    def _outcomes(self) -> Iterator[tuple[int, Generated | Exception]]:
+        while self._ready:
+            request, done = self._ready.popleft()
+            try:
+                result = self._within_memory(request.finish, done)
+            except Exception as error:
+                self._failed.append((request.ticket, error))
+            else:
+                if result:
+                    yield request.ticket, result
+        while self._failed:
+            yield self._failed.popleft()
+
+    def _within_memory(self, work: Callable[..., T], *arguments: Any) -> T:
         """Do some work, with ever smaller batches until there is room for it."""
         while True:
             try:
-                return work()
+                return work(*arguments)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -169,32 +178,40 @@ class Loop:
                 self._stepper = Stepper(self.method.decoder(self.setup))
         return self._stepper
 
-    @torch.inference_mode()
-    def _advance(self) -> bool:
-        if not self._until_poll and self.waiting and self._admit():
-            running = self._open().decoder.running.tolist()
-            if not all(running[lane] for lane in self.running):  # done by its prefill alone
-                return False
-        if not self.running:
-            self._until_poll = 0
-            return False
-        stepper = self._open()
-        if not self._until_poll:
+    def _shelve(self) -> None:
+        if self._stepper:
+            self.idle.keep((self.method, self.setup), self._stepper)
+        self._stepper = None
+
+    def _advance(self, until_finished: bool) -> list[int]:
+        """Returns the lanes whose images are finished or overdue."""
+        with torch.inference_mode(), self.setup.network.computing():
+            if not self._until_poll and self.waiting and self._admit() and (ended := self._poll()):
+                return ended  # by their prefill alone
+            if not self.running:
+                self._until_poll = 0
+                return []
+            stepper = self._open()
             decoder = stepper.decoder
-            burst = (
-                1 if decoder.tunes_every_step else STEPS_BETWEEN_POLLS.get(decoder.device.type, 1)
-            )
-            # The device has just caught up, so this is the time to read from it.
-            watched = self.watched and burst > 1
-            self._share = settled_share(decoder, self.running) if watched else None
-            stepper.tune()
-            self._until_poll = burst
-        start = time.perf_counter()
-        stepper.step()
-        stepper.decoder.step_seconds += time.perf_counter() - start
-        self.steps += 1
-        self._until_poll -= 1
-        return True
+            burst = 1 if decoder.tunes_every_step else STEPS_BETWEEN_POLLS.get(self._device, 1)
+            while True:
+                if not self._until_poll:
+                    if self.on_step and burst > 1:  # the device has caught up, so read it now
+                        self._share = settled_share(decoder, self.running)
+                    stepper.tune()
+                    self._until_poll = burst
+                start = time.perf_counter()
+                stepper.step()
+                self._steps += 1
+                self._until_poll -= 1
+                ended = [] if self._until_poll else self._poll()
+                decoder.step_seconds += time.perf_counter() - start  # a GPU's steps end at the poll
+                if ended or not until_finished:
+                    return ended
+
+    def _poll(self) -> list[int]:
+        running, now = self._open().decoder.running.tolist(), self._steps
+        return [lane for lane, x in self.running.items() if not running[lane] or now >= x.deadline]
 
     def _admit(self) -> bool:
         """Prefill as many waiting requests as can start. False if none can."""
@@ -211,8 +228,8 @@ class Loop:
             company = next(iter(self.running.values()), None)
             if not self._fits(request) or (company and (company.alone or request.alone)):
                 break
-            request.started = time.perf_counter() - self.paused
-            request.deadline = self.steps + step_limit(request.layout)
+            request.started = time.perf_counter() - self._paused
+            request.deadline = self._steps + step_limit(request.layout)
             self.running[lane], jobs[lane] = self.waiting.pop(request.ticket), request.job
         decoder = self._open().decoder
         for lane, job in jobs.items():
@@ -232,26 +249,26 @@ class Loop:
         sampling, own = request.job.sampling or self.setup.sampling, self.setup.sampling
         if self.method.kind.mixed_sampling and own.guided:
             sampling = own
-        self.close()
+        self._shelve()
         self.setup = self.setup.changed(layout=request.layout, sampling=sampling)
 
-    def _finished(self, lane: int, request: Request) -> Finished:
+    def _read(self, lane: int, request: Request) -> Finished:
         decoder = self._open().decoder
         with torch.inference_mode(), self.setup.network.computing():
-            check_finished(self.method, decoder, lane)
+            settled = decoder.layout.to_grid(decoder.settled[lane].cpu())
+            check_finished(self.method, decoder, lane, settled)
             tokens = decoder.final_tokens(lane, request.job)
         check_known(self.method, request.job, request.layout, tokens)
         stats = Stats(
             steps=int(decoder.steps[lane]) + decoder.engine.closing_passes,
-            seconds=time.perf_counter() - self.paused - request.started,
+            seconds=time.perf_counter() - self._paused - request.started,
             tokens_processed=int(decoder.processed[lane]),
             draft_passes=decoder.draft_passes(lane),
             window=decoder.usual_window(lane),
             batch_size=self.setup.batch_size,
             draft_depth=decoder.draft_depth(lane),
         )
-        settled = decoder.layout.to_grid(decoder.settled[lane].cpu())
-        return Finished(request.ticket, tokens.clone(), settled, stats)
+        return Finished(request.ticket, tokens.clone(), settled.clone(), stats)
 
     @torch.inference_mode()
     def _vacate(self, lane: int) -> None:
@@ -270,7 +287,7 @@ class Loop:
             self._start_again(replace(request, alone=True) for request in suspects)
             return
         ticket = suspects[0].ticket if suspects else self.waiting.popitem(last=False)[0]
-        self.failed.append((ticket, error))
+        self._failed.append((ticket, error))
         self._start_again([])
 
     def _start_again(self, requests: Iterable[Request]) -> None:

@@ -235,7 +235,7 @@ def prefix_slots(length: int, device: torch.device) -> int:
 def choose_batch(
     batch_size: Any, count: int, network: LoadedModel, slots: int, held: int = 0, together: int = 1
 ) -> int:
-    """Rows for images in flight. By default their caches take at most half of the free memory.
+    """Lanes for images in flight. By default their caches take at most half of the free memory.
 
     On CUDA it is a power of two where it can be, so that most calls share a graph.
 
@@ -243,6 +243,8 @@ def choose_batch(
         held: Bytes that will be freed or reused.
         together: Images that should share a batch by default.
     """
+    if batch_size is None and count == 1:  # and reading the free memory costs a step or two
+        return 1
     core, device = network.model.core, network.device
     value_bytes = 4 if network.precision == "fp32" else 2
     branches = 1 if "guidance_scale" in network.model.unused_settings else 2
@@ -252,13 +254,13 @@ def choose_batch(
     if bucketed:
         free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     room = max(1, (free + held) // 2 // image_bytes)
-    rows = count
+    lanes = count
     if bucketed:
-        rows, room = 1 << (count - 1).bit_length(), 1 << room.bit_length() - 1
+        lanes, room = 1 << (count - 1).bit_length(), 1 << room.bit_length() - 1
     if batch_size is None:
-        return min(max(DEFAULT_BATCH.get(device.type, GPU_BATCH), together), rows, room)
+        return min(max(DEFAULT_BATCH.get(device.type, GPU_BATCH), together), lanes, room)
     asked = check_number("batch_size", batch_size, 1, MAX_BATCH, whole=True)
-    batch = min(asked, rows if rows <= room else count)
+    batch = min(asked, lanes if lanes <= room else count)
     if batch * image_bytes > total:
         raise VargenError(
             f"A batch of {batch} needs {batch * image_bytes / 1e9:.1f} GB of cache, and "

@@ -1,8 +1,7 @@
-"""Runs one call through a loop, and yields its images."""
+"""A call as a generator over a loop."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -10,57 +9,44 @@ from typing import cast
 
 from vargen.runtime.best_of import BestOfN, Scorer, load_scorer
 from vargen.runtime.call import Call
-from vargen.runtime.loop import Loop
+from vargen.runtime.loop import Request
 from vargen.runtime.outputs import Generated
 from vargen.runtime.progress import Finished, Progress
 
-Watcher = Callable[[Progress], object]
-Finisher = Callable[[Finished], Generated | None]
-
 
 def stream_call(
-    call: Call, batch_size: int | None, on_step: Watcher | None, scorer: str | Scorer | None = None
+    call: Call,
+    batch_size: int | None,
+    on_step: Callable[[Progress], object] | None,
+    scorer: str | Scorer | None,
 ) -> Iterator[Generated]:
     """Build the decoder now, so that it checks its options; then yield images as they end."""
-    finish: Finisher = partial(_decoded, call)
+    finish: Callable[[int, Finished], Generated | None] = call.result
     if call.best_of > 1 or scorer is not None:
-        finish = BestOfN(call, load_scorer(scorer, call.loaded.network)).enter
+        finish = BestOfN(call, load_scorer(scorer, call.loaded.network)).add
     loop = call.loaded.loop(
         call.layout, call.sampling, call.lengths, batch_size, call.count, together=call.best_of
     )
-    loop.watched = on_step is not None
-    results = _results(call, loop, finish, on_step)
-    next(results)  # a generator that has not started would skip its clean-up
-    return cast(Iterator[Generated], results)
+    loop.on_step = on_step
+    requests = (Request(i, call.job(i), call.layout, partial(finish, i)) for i in range(call.count))
 
-
-def _decoded(call: Call, done: Finished) -> Generated:
-    return call.result(done.index, done)
-
-
-def _results(
-    call: Call, loop: Loop, finish: Finisher, on_step: Watcher | None
-) -> Iterator[Generated | None]:
-    indices = iter(range(call.count))
-    try:
-        yield None
-        while True:
-            # No more than can start, so that a million images take no memory until they are due.
-            for index in islice(indices, max(0, loop.setup.batch_size - len(loop.waiting))):
-                loop.add(call.request(index, index))
-            if not len(loop):
-                break
-            if loop.advance() and on_step:
-                on_step(loop.progress)
-            loop.collect()
-            while loop.ready:
-                start, done = time.perf_counter(), loop.ready.popleft()
-                if result := loop.within_memory(partial(finish, done)):
-                    yield result
-                loop.paused += time.perf_counter() - start
-            if loop.failed:
-                raise loop.failed[0][1]
-    except (GeneratorExit, InterruptedError):  # stopped between steps, so the state is sound
+    def results() -> Iterator[Generated | None]:
+        try:
+            yield None
+            while True:
+                # No more than can start, so that a million images take no memory until their turn.
+                for request in islice(requests, max(0, loop.setup.batch_size - len(loop.waiting))):
+                    loop.add(request)
+                if not loop:
+                    break
+                for _, outcome in loop.step(until_finished=on_step is None):
+                    if isinstance(outcome, Exception):
+                        raise outcome
+                    yield outcome
+        except (GeneratorExit, InterruptedError):  # stopped between steps, so the state is sound
+            loop.close()
+            raise
         loop.close()
-        raise
-    loop.close()
+
+    next(started := results())  # a generator that has not started would skip its clean-up
+    return cast(Iterator[Generated], started)
