@@ -124,19 +124,20 @@ def tally(
     layout = model.layout(height, width)
     conditioning = model.condition(prompt, negative_prompt, layout)
     settings = model.defaults.updated(**sampling)
-    engine = teacher_engine(Setup(pipe.network, layout, settings, 1, conditioning.length))
-    noise = Noise(engine.slots.new_zeros(1), 1)
-    noise.seed(0, seed)
-    sequence = layout.to_sequence(model.first_stage(tokens)).to(pipe.device)
-    exact = pipe.backend != "torch" and drawn_at in (None, pipe.precision)
-    parts = []
-    for raw, positions in teacher_forced(engine, conditioning, sequence):
-        free = ~layout.is_forced(positions)
-        draws = engine.score(raw, positions).parts(sequence[positions])
-        for part, (logits, outcomes) in enumerate(draws):
-            log_p = logits[free].cpu().double().log_softmax(-1)
-            luck = noise.uniform(Purpose.AUDIT, positions, part)[free]
-            parts.append(tally_tokens(log_p, outcomes[free], luck, exact))
+    with pipe.network.computing():
+        engine = teacher_engine(Setup(pipe.network, layout, settings, 1, conditioning.length))
+        noise = Noise(engine.slots.new_zeros(1), 1)
+        noise.seed(0, seed)
+        sequence = layout.to_sequence(model.first_stage(tokens)).to(pipe.device)
+        exact = pipe.backend != "torch" and drawn_at in (None, pipe.precision)
+        parts = []
+        for raw, positions in teacher_forced(engine, conditioning, sequence):
+            free = ~layout.is_forced(positions)
+            draws = engine.score(raw, positions).parts(sequence[positions])
+            for part, (logits, outcomes) in enumerate(draws):
+                log_p = logits[free].cpu().double().log_softmax(-1)
+                luck = noise.uniform(Purpose.AUDIT, positions, part)[free]
+                parts.append(tally_tokens(log_p, outcomes[free], luck, exact))
     return total(parts)
 
 

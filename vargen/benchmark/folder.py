@@ -14,7 +14,7 @@ from vargen.metrics import ImageSet
 from vargen.utils.errors import VargenError
 from vargen.utils.files import check_version, write_bytes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # before it there is no `arithmetic`, so older releases must not extend a run
 Record = dict[str, Any]
 
 

@@ -75,6 +75,7 @@ class Generation:
             "precision": pipe.precision,
             "backend": pipe.backend,
             "device": pipe.device.type,
+            "arithmetic": pipe.network.arithmetic,
             # Timings with and without it must not share a table. Older folders have no such key.
             "compile": execution.compiler is not None or None,
             "eager": usual.recorder is not None and execution.recorder is None,
@@ -232,7 +233,8 @@ class Generation:
             return result.image
         # Before clamping and without antialiasing, as LlamaGen's published figures were made.
         model, device = self.pipe.model, self.pipe.device
-        pixels = model.tokenizer.to(device).decode(result.tokens[None].to(device)).float()
+        with self.pipe.network.computing():
+            pixels = model.tokenizer.to(device).decode(result.tokens[None].to(device)).float()
         pixels = F.interpolate(pixels, size=self.plan.size, mode="bicubic")
         return convert_pixels(pixels[0], "pil", model.truncates_pixels)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vargen.benchmark.folder import FORMAT_VERSION, Record, RunStore, folder_name
+from vargen.utils.arithmetic import FIRST
 from vargen.utils.claims import is_unused
 from vargen.utils.errors import VargenError, VargenWarning, quoted
 from vargen.utils.files import check_version, read_json, write_json
@@ -79,6 +80,7 @@ class Manifest:
                 raise KeyError("prompts")
             if settings.get("weight_files") == _NO_FILES:
                 del settings["weight_files"]
+            settings.setdefault("arithmetic", FIRST)
             if version == 1:
                 settings["backend"] = "c" if settings["precision"] == "int8" else "torch"
                 return cls(root, settings, _first_entries(root, held["methods"]), version=1)
@@ -171,6 +173,11 @@ class Manifest:
             for layout in EXPORTS:  # an evaluator's results may lie among them
                 for image in list((self.root / layout / name).rglob("*.png")):
                     image.unlink()
+
+
+def held_arithmetic(root: Path) -> int | None:
+    """That of the run in a folder, if there is one. Every image of a run has the same."""
+    return Manifest.read(root).settings["arithmetic"] if (root / MANIFEST).exists() else None
 
 
 def _changes(old: Record, new: Record) -> Iterator[str]:

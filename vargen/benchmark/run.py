@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from vargen.benchmark.evaluator import UNLIKE_REFERENCES_NOTE, Evaluator
 from vargen.benchmark.export import Export, export_npz
 from vargen.benchmark.folder import Record
 from vargen.benchmark.generation import Generation
-from vargen.benchmark.manifest import Entry, Manifest
+from vargen.benchmark.manifest import Entry, Manifest, held_arithmetic
 from vargen.benchmark.plan import NO_FEATURES, Plan
 from vargen.benchmark.ranks import Ranks, joined
 from vargen.benchmark.report import writer
@@ -47,7 +48,11 @@ def run_benchmark(
     root = user_path(output)
     with ExitStack() as held:
         with joined() as ranks:
-            run = _Run(Generation(pipe, plan.checked()), root, ranks, progress)
+            plan = plan.checked()
+            arithmetic = ranks.agree(lambda: None if plan.fresh else held_arithmetic(root))
+            if arithmetic not in (None, pipe.network.arithmetic):
+                pipe = copy.copy(pipe).to(arithmetic=arithmetic)
+            run = _Run(Generation(pipe, plan), root, ranks, progress)
             token = ranks.agree(lambda: held.enter_context(locked_folder(root)))
             held.enter_context(claimed(root, token))
             if ranks.agree(run.prepare) != run.identity:

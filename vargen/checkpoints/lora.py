@@ -62,7 +62,7 @@ class _Merged:
         # In float64, so that the rounded result does not depend on how a machine orders its sums.
         down, width = self.down.double(), self.down.shape[1]
         first, last, step = start // width, -(-stop // width), max(BLOCK // width, 1)
-        merged = torch.empty(last - first, width)
+        merged = torch.empty(last - first, width, dtype=torch.float32)
         for low in range(first, last, step):
             high = min(low + step, last)
             rows = self.base.read(low * width, high * width).view(-1, width).double()
@@ -152,7 +152,8 @@ class Adapter:
         weights[stem + "weight"] = _Merged(base, up, down.flatten(1), magnitude)
         if (bias := extras.get("Bbias")) is not None:
             self._check(layer, bias.shape, stored("bias").shape)
-            weights[stem + "bias"] = _Merged(stored("bias"), torch.tensor([[factor]]), bias[None])
+            scale = torch.tensor([[factor]], dtype=torch.float32)
+            weights[stem + "bias"] = _Merged(stored("bias"), scale, bias[None])
 
     def _patterns(self, layer: str) -> list[str]:
         """The keys of `alpha_pattern` that match a layer. The first one counts."""

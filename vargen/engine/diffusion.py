@@ -16,6 +16,7 @@ from vargen.engine.loaded_model import LoadedModel
 from vargen.kernels.cpu.binding import PANEL
 from vargen.kernels.cpu.denoise import KernelHead
 from vargen.models.kinds import ContinuousModel
+from vargen.utils.arithmetic import working_dtype
 
 TIMESTEPS = 1000
 MODULATED_ROWS = 512  # modulations are made ahead, about so many to a reading of their weights
@@ -57,18 +58,19 @@ def cosine_schedule(steps: int) -> tuple[Tensor, Tensor]:
 
 
 class TorchHead:
-    """The head on any device. The sampler's own arithmetic stays in float32."""
+    """The head on any device. The sampler's own arithmetic has at least float32's digits."""
 
     def __init__(self, weights: Mapping[str, Tensor], blocks: int) -> None:
         self.weights, self.blocks = weights, blocks
         self.width, self.dtype = len(weights["input.weight"]), weights["input.weight"].dtype
+        self.wide = torch.promote_types(self.dtype, torch.float32)  # for what is not a layer
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
 
     def modulations(self, conditions: Tensor) -> Tensor:
         """[..., width], time included -> those of every block, [..., (3 * blocks + 2) * width]."""
-        return self._linear("modulation", F.silu(conditions).to(self.dtype))
+        return self._linear("modulation", F.silu(conditions.to(self.wide)).to(self.dtype))
 
     def predict(self, x: Tensor, modulations: Tensor) -> Tensor:
         """Noisy tokens [..., channels] -> their noise and then their variance's share, float32."""
@@ -110,13 +112,14 @@ class TorchHead:
                 predicted, share = out.chunk(2, dim=-1)
                 own, other = predicted[:, 0], predicted[:, -1]
                 guided = torch.where(guidance == 1, own, other + guidance * (own - other))
-                weight, rescale, log_beta, log_posterior = schedule[index]
-                log_sigma = torch.lerp(log_posterior, log_beta, (share[:, 0] + 1) / 2) / 2
+                weight, rescale, log_beta, log_posterior = schedule[index].to(self.wide)
+                share = (share[:, 0].to(self.wide) + 1) / 2
+                log_sigma = torch.lerp(log_posterior, log_beta, share) / 2
                 x = (x - weight * guided) * rescale
                 if index:
-                    x = x + temperature[:, None] * log_sigma.exp() * noise[:, index]
+                    x = x + temperature[:, None] * log_sigma.exp().float() * noise[:, index]
                     path = path + log_sigma.sum(-1)
-        return x, log_sigma, path
+        return x, log_sigma.float(), path.float()
 
 
 def load_head(network: LoadedModel) -> TorchHead | KernelHead:
@@ -128,8 +131,8 @@ def load_head(network: LoadedModel) -> TorchHead | KernelHead:
         n % PANEL for n in weights["input.weight"].shape
     ):
         return KernelHead(backend.kernel, weights, model.head_blocks)
-    wide = network.precision == "fp32" or network.device.type == "cpu"
-    dtype = torch.float32 if wide else torch.float16
+    dtype = torch.float32 if network.precision == "fp32" else torch.float16
+    dtype = working_dtype() if network.device.type == "cpu" else dtype
     return TorchHead(
         {k: x.to(network.device, dtype) for k, x in weights.items()}, model.head_blocks
     )

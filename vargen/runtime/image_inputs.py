@@ -52,7 +52,7 @@ def encode(network: LoadedModel, image: Image.Image, layout: Layout) -> Tensor:
     size = (layout.columns * model.scale, layout.rows * model.scale)
     warn_of_crop(image, size)
     fitted = np.array(ImageOps.fit(image, size, Image.Resampling.BICUBIC))
-    pixels = torch.from_numpy(fitted).permute(2, 0, 1)[None] / 127.5 - 1
+    pixels = torch.from_numpy(fitted).permute(2, 0, 1)[None].float() / 127.5 - 1
     with torch.no_grad():
         return model.tokenizer.to(network.device).encode(pixels.to(network.device))[0].cpu()
 

@@ -24,7 +24,7 @@ def token_logprobs(network: LoadedModel, layout: Layout, job: Job, tokens: Tenso
     sampling = replace(job.sampling, temperature=1, top_k=0, top_p=1, second_temperature=None)
     engine = teacher_engine(Setup(network, layout, sampling, 1, job.conditioning.length))
     sequence = layout.to_sequence(network.model.first_stage(tokens)).to(network.device)
-    logprobs = torch.zeros(layout.length, device=network.device)
+    logprobs = torch.zeros(layout.length, dtype=torch.float32, device=network.device)
     for raw, positions in teacher_forced(engine, job.conditioning, sequence):
         for logits, codes in engine.score(raw, positions).parts(sequence[positions]):
             logprobs[positions[0]] += logits.log_softmax(-1).gather(-1, codes[..., None])[0, :, 0]

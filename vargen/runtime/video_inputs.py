@@ -89,7 +89,7 @@ def encode_clips(
         fitted = np.stack(
             [np.asarray(_cover(frame, size["width"], size["height"])) for frame in frames]
         )
-        pixels = torch.from_numpy(fitted).permute(3, 0, 1, 2)[None].to(device) / 127.5 - 1
+        pixels = torch.from_numpy(fitted).permute(3, 0, 1, 2)[None].to(device).float() / 127.5 - 1
         with torch.no_grad():
             grids.append(model.tokenizer.to(device).encode(pixels)[0].cpu())
         if grids[-1].max() >= model.code_count:

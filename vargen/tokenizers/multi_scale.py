@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -48,6 +49,17 @@ def choose_smoothers(scales: int, count: int) -> list[int]:
     return [min(range(count), key=lambda index: abs(marks[index] - place)) for place in places]
 
 
+def _resizers(sides: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Row or column weights that enlarge, and that shrink; each padded to [scales, full, full]."""
+    eye = torch.eye(full := sides[-1], dtype=dtype)
+    enlargers, shrinkers = eye.new_zeros(2, len(sides), full, full)
+    for scale, side in enumerate(sides):
+        identity = eye[None, None, :side, :side]
+        enlargers[scale, :, :side] = F.interpolate(identity, (full, side), mode="bicubic")[0, 0]
+        shrinkers[scale, :side] = F.adaptive_avg_pool1d(eye, side).T
+    return enlargers, shrinkers
+
+
 class Pyramid(nn.Module):
     """The quantiser, for one list of sides.
 
@@ -63,15 +75,9 @@ class Pyramid(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint, sides: Sequence[int]) -> None:
         super().__init__()
-        self.sides, full = tuple(sides), sides[-1]
+        self.sides = tuple(sides)
         chosen = choose_smoothers(len(sides), checkpoint.count(SMOOTHERS))
-        # Row or column weights for each scale, padded to [full, full].
-        eye = torch.eye(full, dtype=torch.float32)
-        enlargers, shrinkers = eye.new_zeros(2, len(sides), full, full)
-        for scale, side in enumerate(sides):
-            identity = eye[None, None, :side, :side]
-            enlargers[scale, :, :side] = F.interpolate(identity, (full, side), mode="bicubic")[0, 0]
-            shrinkers[scale, :side] = F.adaptive_avg_pool1d(eye, side).T
+        enlargers, shrinkers = _resizers(sides, torch.float32)
         tables = {
             "codebook": checkpoint[CODEBOOK],
             "weights": torch.stack([checkpoint[f"{SMOOTHERS}{i}.weight"] for i in chosen]),
@@ -81,6 +87,12 @@ class Pyramid(nn.Module):
         }
         for name, table in tables.items():
             self.register_buffer(name, table.float())
+
+    def copy(self, dtype: torch.dtype) -> Pyramid:
+        """One on the CPU that works in `dtype`."""
+        other = copy.deepcopy(self).cpu().to(dtype)
+        other.enlargers, other.shrinkers = _resizers(self.sides, dtype)
+        return other
 
     def latents(self, codes: Tensor) -> Iterator[Tensor]:
         """The map after each scale, [images, channels, side, side] at the finest side.

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vargen.tokenizers.base import ImageTokenizer
+from vargen.utils.arithmetic import wide
 
 
 def to_patches(pixels: Tensor, scale: int) -> Tensor:
@@ -54,7 +55,8 @@ class PatchTokenizer(ImageTokenizer):
         return F.pixel_shuffle(patches + self.last(x), self.scale)
 
     def encode(self, pixels: Tensor) -> Tensor:
-        return nearest_codes(to_patches(pixels, self.scale), self.codebook, 1)[1].squeeze(-1)
+        patches = wide(to_patches(pixels, self.scale))
+        return nearest_codes(patches, wide(self.codebook), 1)[1].squeeze(-1)
 
     def code_vectors(self) -> Tensor:
         return self.codebook

@@ -20,6 +20,7 @@ from vargen.tokenizers.layers import (
     Residual,
     conv,
 )
+from vargen.utils.arithmetic import rounded
 from vargen.utils.errors import VargenError
 
 VQ16_CODES = 16384
@@ -113,6 +114,11 @@ class VQGAN(CodebookTokenizer):
         decoder = checkpoint.fill(shape.half(decodes=True), ignore=("",))
         super().__init__(F.normalize(checkpoint[CODEBOOK].float(), dim=-1), decoder, shape.scale)
         self._shape, self._checkpoint = shape, checkpoint
+        self._stored_codes = checkpoint[CODEBOOK].clone()
+
+    def code_vectors(self) -> Tensor:
+        # A method may choose tokens by these, so they are rounded by its arithmetic.
+        return rounded(F.normalize, self._stored_codes).to(self.codebook)
 
     def load_encoder(self) -> Chain:
         return self._checkpoint.fill(self._shape.half(decodes=False), ignore=("",))

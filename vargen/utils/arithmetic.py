@@ -9,7 +9,7 @@ Arithmetic 1 ran them in float32. It remains for the pictures and runs that it d
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -47,3 +47,8 @@ def working_dtype() -> torch.dtype:
 def wide(x: Tensor) -> Tensor:
     """`x` in the `working_dtype`, or on a GPU in float32. Round the result with `float()`."""
     return x.to(working_dtype() if x.is_cpu else torch.float32)
+
+
+def rounded(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function(wide(x))` as float32."""
+    return function(wide(x)).float()

@@ -18,6 +18,7 @@ from vargen.engine.continuous import ContinuousEngine
 from vargen.engine.diffusion import Denoised
 from vargen.engine.noise import Purpose
 from vargen.engine.step import Setup
+from vargen.utils.arithmetic import working_dtype
 
 WIDENING = 42  # of both deviations in the first test
 TRIES = 100  # at a replacement; after them the token is 0
@@ -91,6 +92,7 @@ class SpeculativeMaskedDecoder(MaskedDecoder):
         self.bounds = [counts[k] for k in rounds]
         self.table = torch.tensor(self.bounds, device=self.device)
         self.drafting = (0, 1)  # passes, and the cells of the largest
+        self.wide = working_dtype() if self.device.type == "cpu" else torch.float32
 
     def admit(self, row: int, job: Job) -> None:
         assert job.draft_conditioning is not None
@@ -129,7 +131,8 @@ class SpeculativeMaskedDecoder(MaskedDecoder):
             luck = self.noise.own_uniform(positions, 1 + TRIES, Purpose.ACCEPT)[:lanes]
             noise = self.noise.normal(positions, TRIES * self.channels, Purpose.RESIDUAL)[:lanes]
             draft = Denoised(mean, log_sigma, path[..., 0])
-            checked, _ = verify(draft, target, luck, noise.unflatten(-1, (TRIES, -1)))
+            draft, target = (Denoised(*(x.to(self.wide) for x in one)) for one in (draft, target))
+            checked = verify(draft, target, luck, noise.unflatten(-1, (TRIES, -1)))[0].float()
             tokens = torch.where(self.steps[:lanes, None, None] < self.alone, tokens, checked)
         self.write(cells, wanted, tokens)
         self.finish_step(start, cells, wanted)

@@ -14,6 +14,7 @@ from torch import Tensor
 from vargen import __version__
 from vargen.checkpoints.checkpoint import open_checkpoint
 from vargen.models.base import Stack
+from vargen.utils.arithmetic import is_portable
 from vargen.utils.errors import VargenError
 from vargen.utils.files import atomic_path, cache_folder
 
@@ -31,7 +32,7 @@ def _entry(model: Stack, bits: int) -> Path | None:
     if not files or model.core.parameters < MIN_WEIGHTS:
         return None
     stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files)]
-    state = (stamps, model.core, FORMAT_VERSION, __version__)
+    state = (stamps, model.core, FORMAT_VERSION, __version__, is_portable())
     source = (files, type(model).__name__)  # one file may hold two stacks
     return cache_folder() / f"int{bits}" / f"{_digest(source)}-{_digest(state)}.pt"
 

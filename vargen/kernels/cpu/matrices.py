@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vargen.kernels.cpu.binding import GROUP, OFFSET, PANEL, QUAD, Kernel, Matrix, check_status
+from vargen.utils.arithmetic import rounded, wide
 
 PARTS = ("values", "scales", "gains")
 BLOCK_WEIGHTS = 2**18  # quantised at a time, so that the temporaries stay in the cache
@@ -31,6 +32,11 @@ def lengths(weight: Tensor, dim: int) -> Tensor:
     return (torch.cat(list(squares)) if dim else functools.reduce(torch.add, squares)).sqrt()
 
 
+def _mean_row(weight: Tensor) -> Tensor:
+    sums = (wide(part).sum(0) for part in weight.split(1024))
+    return (functools.reduce(torch.add, sums) / len(weight)).float()
+
+
 def quantise(
     kernel: Kernel, weight: Tensor, head: bool = False, bits: int = 8, sizes: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,12 +53,12 @@ def quantise(
         The `PARTS`: uint8 [panels, padded inputs / QUAD, PANEL, QUAD] or half as many quads,
         [panels, groups, PANEL], and [padded inputs].
     """
-    centre = sum(part.float().sum(0) for part in weight.split(1024)) / len(weight) if head else 0.0
+    centre = _mean_row(weight) if head else 0.0
     if bits == 8:
         reach = torch.maximum(weight.amax(0).float() - centre, centre - weight.amin(0).float())
     else:  # all the error is now the weights', and these gains make its variance least
         reach = (lengths(weight, dim=0) / (1 if sizes is None else sizes)).float()
-    gains = reach.clamp_(min=1e-20).sqrt_()
+    gains = rounded(torch.sqrt, reach.clamp_(min=1e-20))
     outputs, inputs = (round_up(size, PANEL) for size in weight.shape)
     groups = round_up(inputs, GROUP) // GROUP
     values = torch.empty(
@@ -74,8 +80,8 @@ def quantise(
             continue
         block = F.pad(block, (0, groups * GROUP - inputs)).view(-1, PANEL, groups, GROUP)
         scale = block.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
-        rounded = (block / scale).round_().add_(OFFSET).to(torch.uint8).flatten(2)[..., :inputs]
-        quads[where] = rounded.view(torch.int32).transpose(1, 2)
+        codes = (block / scale).round_().add_(OFFSET).to(torch.uint8).flatten(2)[..., :inputs]
+        quads[where] = codes.view(torch.int32).transpose(1, 2)
         scales[where] = scale.squeeze(-1).transpose(1, 2)
     return values, scales, padded_vector(gains)
 

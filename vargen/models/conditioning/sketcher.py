@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vargen.utils.arithmetic import working_dtype
+
 LARGEST_MAP = 16
 
 
@@ -30,11 +32,11 @@ class Sketcher(nn.Module):
         self.no_prompt = nn.Parameter(torch.zeros(width))
         self.spread = nn.Conv2d(2 * channels, width, 3, padding=1, bias=False)
 
-    def forward(self, terms: Tensor) -> Tensor:
-        """Term ids [batch, terms], padded with -1 -> [batch, cells, width]."""
+    def forward(self, terms: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Term ids [batch, terms], padded with -1 -> [batch, cells, width], worked in `dtype`."""
         present = (terms >= 0).unsqueeze(-1)
         count = present.sum(1)
-        share = present / count.clamp(min=1).float().sqrt().unsqueeze(-1)
+        share = present / count.clamp(min=1).to(dtype).sqrt().unsqueeze(-1)
         vector, maps = (
             (F.embedding(terms.clamp(min=0), table) * share).sum(1)
             for table in (self.vectors, self.maps)
@@ -43,5 +45,10 @@ class Sketcher(nn.Module):
         if self.side < self.grid:
             maps = F.interpolate(maps, self.grid, mode="bilinear")
         # With its mirror image beside it, one map serves a subject that faces either way.
-        cells = self.spread(torch.cat((maps, maps.flip(-1)), dim=1)).flatten(2).transpose(1, 2)
+        maps = torch.cat((maps, maps.flip(-1)), dim=1)
+        cells = F.conv2d(maps, self.spread.weight.to(dtype), padding=1).flatten(2).transpose(1, 2)
         return cells + torch.where(count > 0, vector, self.no_prompt)[:, None]
+
+    def sketch(self, terms: list[int]) -> Tensor:
+        """One prompt's vectors as drawing reads them, float32 [cells, width]."""
+        return self(torch.tensor([terms or [-1]]), working_dtype())[0].float()

@@ -19,6 +19,7 @@ from vargen.models.layout import Layout
 from vargen.models.origin import Origin
 from vargen.models.random_models import random_checkpoint, random_origin
 from vargen.models.transformer.config import CoreConfig
+from vargen.models.transformer.rotary import pair_rates, rotations_by
 from vargen.models.video import VideoModel
 from vargen.tokenizers import cosmos_dv
 from vargen.tokenizers.cosmos_dv import HALVES, CosmosDV
@@ -49,12 +50,11 @@ def clip_rotations(shape: tuple[int, ...], head_size: int, yarn: bool) -> Tensor
     places = torch.meshgrid(*(torch.arange(side).float() for side in shape), indexing="ij")
     angles = []
     for place, count, length in zip(places, counts, _YARN_LENGTHS, strict=True):
-        rates = 1 / _ROPE_BASE ** (torch.arange(count).float() / count)
+        rates = pair_rates(2 * count, _ROPE_BASE)
         if yarn:  # slow pairs turn at half their rate, and fast ones at their own
             rates = rates * (1 + ((rates * length / (2 * math.pi) - 1) / 3).clamp(0, 1)) / 2
         angles.append(torch.outer(place.flatten(), rates))
-    joined = torch.cat(angles, dim=-1)
-    return torch.stack((joined.cos(), joined.sin()), dim=-1)
+    return rotations_by(torch.cat(angles, dim=-1))
 
 
 def stored_shapes(core: CoreConfig) -> Shapes:

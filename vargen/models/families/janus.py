@@ -21,8 +21,8 @@ from vargen.models.layout import Layout
 from vargen.models.origin import Origin
 from vargen.models.random_models import RandomText, random_checkpoint, twin_name
 from vargen.tokenizers.vqgan import VQGAN, VQShape
+from vargen.utils.arithmetic import wide
 from vargen.utils.errors import VargenWarning
-from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
 
 LLAMA_DEFAULTS = {
@@ -148,21 +148,17 @@ class Janus(LlamaFamily):
         for key in ("head_hidden.weight", "head_hidden.bias", "head.weight", "head.bias"):
             yield key, self.checkpoint[key]
 
-    @lazy
-    def _code_embeddings(self) -> Tensor:
+    def embedder(self, layout: Layout) -> Embedder:
         # Aligned once: a look-up is cheaper in a step, and cannot round differently by batch.
         first, second = (
-            [self.checkpoint[f"aligner.{index}.{part}"].float() for part in ("weight", "bias")]
+            [wide(self.checkpoint[f"aligner.{index}.{part}"]) for part in ("weight", "bias")]
             for index in range(2)
         )
-        codes = self.checkpoint["codes.weight"].float()
-        table = torch.empty(len(codes), self.core.width)
+        codes = wide(self.checkpoint["codes.weight"])
+        table = torch.empty(len(codes), self.core.width, dtype=torch.float32)
         for block, rows in zip(codes.split(1024), table.split(1024), strict=True):
             rows.copy_(F.linear(F.gelu(F.linear(block, *first)), *second))
-        return table
-
-    def embedder(self, layout: Layout) -> Embedder:
-        return Embedder(layout, self._code_embeddings)
+        return Embedder(layout, table)
 
     def condition(self, prompt: Prompt, negative: str | None, layout: Layout) -> Conditioning:
         wanted = self._template(checked_text(prompt, self.name))

@@ -22,6 +22,7 @@ from vargen.models.layout import Layout
 from vargen.models.transformer.core import CoreConfig
 from vargen.models.transformer.rotary import grid_rotations
 from vargen.tokenizers.base import ImageTokenizer
+from vargen.utils.arithmetic import wide
 from vargen.utils.errors import VargenError, VargenWarning, quoted
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
@@ -192,6 +193,6 @@ class TextLlamaGen(LlamaGen):
 
     def _project(self, caption: Tensor | list[int]) -> Prefix:
         features = caption if isinstance(caption, Tensor) else self.text_encoder.features(caption)
-        first, second = self._projections
-        hidden = F.gelu(F.linear(features.float(), first), approximate="tanh")
+        first, second = map(wide, self._projections)
+        hidden = F.gelu(F.linear(wide(features.float()), first), approximate="tanh")
         return condition_prefix(F.linear(hidden, second))

@@ -48,7 +48,7 @@ def upper_half(image: ImageSource, tokenizer: ImageTokenizer, layout: Layout) ->
     """The image's codes above, and -1 below: int64 [rows, columns]. It is cropped to fit."""
     size = (layout.columns * tokenizer.scale, layout.rows // 2 * tokenizer.scale)
     fitted = ImageOps.fit(read_image(image), size, Image.Resampling.BICUBIC)
-    pixels = torch.from_numpy(np.array(fitted)).permute(2, 0, 1)[None] / 127.5 - 1
+    pixels = torch.from_numpy(np.array(fitted)).permute(2, 0, 1)[None].float() / 127.5 - 1
     with torch.no_grad():
         codes = tokenizer.encode(pixels.to(tokenizer.code_vectors()))[0].cpu()
     return torch.cat((codes, torch.full_like(codes, -1)))

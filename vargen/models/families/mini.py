@@ -245,7 +245,7 @@ class MiniModel(Adaptable):
         return Conditioning(1, lambda: (self._prefix(wanted), self._prefix(unwanted)))
 
     def _prefix(self, words: list[int]) -> Prefix:
-        cells = self.sketcher(torch.tensor([words or [-1]]))[0]
+        cells = self.sketcher.sketch(words)
         first = self.tables["positions"][:1] + cells[:1]
         return Prefix(first, torch.zeros(1, dtype=torch.int64), 0, cells.roll(-self.lag, 0))
 

@@ -68,8 +68,7 @@ class MiniRefiner(Refiner):
 
     def embed(self, words: list[int], labels: Tensor) -> Tensor:
         """Term ids, and labels int64 [cells] -> float32 [cells, width]."""
-        prompt = self.sketcher(torch.tensor([words or [-1]]))[0]
-        return self.tables["positions"] + prompt + self.tables["codes"][labels]
+        return self.tables["positions"] + self.sketcher.sketch(words) + self.tables["codes"][labels]
 
 
 class MiniCoarseModel(CoarseModel, MiniModel):

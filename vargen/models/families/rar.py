@@ -24,6 +24,7 @@ from vargen.models.transformer.core import CoreConfig
 from vargen.tokenizers import maskgit
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.maskgit import MaskGitVQ
+from vargen.utils.arithmetic import wide
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
 
@@ -138,8 +139,8 @@ class RAR(ClassModel, Adaptable):
         return Prefix(embeddings, torch.arange(2), self.prefix_length, condition=vector)
 
     def guidance_weights(self, layout: Layout, scale: float, power: float | None = None) -> Tensor:
-        progress = (torch.arange(layout.length).float() / layout.length) ** (power or 0.0)
-        return 1 + (scale - 1) * (1 - torch.cos(math.pi * progress)) / 2
+        progress = (wide(torch.arange(layout.length)) / layout.length) ** (power or 0.0)
+        return (1 + (scale - 1) * (1 - torch.cos(math.pi * progress)) / 2).float()
 
     def load_tokenizer(self) -> ImageTokenizer:
         return self.origin.tokenizer(TOKENIZERS["rar"], self)

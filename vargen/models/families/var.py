@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import re
 from collections.abc import Iterator
@@ -28,6 +27,7 @@ from vargen.models.transformer.core import CoreConfig
 from vargen.tokenizers import multi_scale
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.multi_scale import SIDES_256, SIDES_512, MultiScaleVQ, Pyramid
+from vargen.utils.arithmetic import rounded, working_dtype
 from vargen.utils.errors import VargenError
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
@@ -110,8 +110,12 @@ class ScaleEmbedder(Embedder):
 
     def __init__(self, layout: ScaleLayout, model: VAR, pyramid: Pyramid) -> None:
         """`codes` holds the matrix that widens the latent, [width, channels]."""
-        super().__init__(layout, model.checkpoint["word_embed.weight"].float(), model.positions())
-        self.register_buffer("bias", model.checkpoint["word_embed.bias"].float())
+        weight, bias = (
+            model.checkpoint[f"word_embed.{part}"].to(pyramid.codebook.dtype)
+            for part in ("weight", "bias")
+        )
+        super().__init__(layout, weight, model.positions())
+        self.register_buffer("bias", bias)
         self.starts, self.pyramid = layout.starts, pyramid
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -128,7 +132,7 @@ class ScaleEmbedder(Embedder):
             for scale, latent in enumerate(self.pyramid.latents(tokens), start=1)
             if self.starts[scale] >= end - count
         ]
-        return torch.cat(inputs, dim=1)
+        return torch.cat(inputs, dim=1).float()
 
 
 class VAR(ScaleModel, ClassModel, Adaptable):
@@ -203,7 +207,7 @@ class VAR(ScaleModel, ClassModel, Adaptable):
             torch.cat((block["attn.q_bias"], torch.zeros(width), block["attn.v_bias"])),
         )
         # The queries carry each head's sharpness, and undo the core's division of the scores.
-        sharpness = block["attn.scale_mul_1H11"].float().exp().clamp(max=_MAX_SHARPNESS)
+        sharpness = rounded(torch.exp, block["attn.scale_mul_1H11"]).clamp(max=_MAX_SHARPNESS)
         queries = (sharpness * math.sqrt(size)).repeat_interleave(size)
         yield "qk_norm.weight", torch.cat((queries, torch.ones(width)))
         if self.core.modulation == "shared":
@@ -224,7 +228,7 @@ class VAR(ScaleModel, ClassModel, Adaptable):
 
     def embedder(self, layout: Layout) -> Embedder:
         assert isinstance(self.tokenizer, MultiScaleVQ)
-        return ScaleEmbedder(self.layout(), self, copy.deepcopy(self.tokenizer.pyramid).cpu())
+        return ScaleEmbedder(self.layout(), self, self.tokenizer.pyramid.copy(working_dtype()))
 
     @lazy
     def _start(self) -> Tensor:
