@@ -12,7 +12,7 @@ from vargen import VargenPipeline
 from vargen.acceleration import parse_method
 from vargen.acceleration.rules import lantern
 from vargen.benchmark.run import run_benchmark
-from vargen.benchmark.speed.measure import SpeedPlan, SpeedRun
+from vargen.benchmark.speed.images import time_images
 from vargen.models.drafters.catalog import DRAFTERS
 from vargen.utils.errors import VargenError
 
@@ -35,8 +35,8 @@ def test_bench_charges_no_method_for_what_its_rival_displaced(tmp_path, mini, sl
 
 
 def test_nor_does_speed(mini, slow_tables):
-    plan = SpeedPlan([], [], [parse_method(text) for text in RIVALS], 1, False, 0.0)
-    assert max(record["seconds"] for record in SpeedRun(mini, plan).time_images()) < AGE / 10
+    records = time_images(mini, [parse_method(text) for text in RIVALS], [1], 1)
+    assert max(record["seconds"] for record in records) < AGE / 10
 
 
 def retrain(folder):
