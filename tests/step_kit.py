@@ -18,7 +18,7 @@ FILTERS = {"top_k": 6, "top_p": 0.95, "guidance_interval": 5}
 
 # (method, whether rows end in a forced token)
 CASES = [
-    *((str(parse_method(name).pinned()), False) for name in method_names(Toy(**SHAPE))),
+    *((str(parse_method(name).pinned("cuda")), False) for name in method_names(Toy(**SHAPE))),
     ("mc-sjd:window=7,branches=2", True),
     ("exact:window=7,branches=3,init=repeat-above", True),
     ("zipar:window=2,adaptive=true", True),

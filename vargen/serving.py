@@ -232,7 +232,13 @@ class Worker:
         if submission.accepted.cancelled() or all(one.cancelled() for one in submission.results):
             submission.cancel()
             return True
-        key = (submission.pipe.network, str(submission.method.explicit()))
+        network = submission.pipe.network
+        try:
+            key = (network, str(submission.method.resolved(network).explicit()))
+        except Exception as error:  # the weights may be read only now
+            submission.fail(error)
+            _settle(submission.accepted.set_result, None)
+            return True
         if key not in self._batches and len(self._batches) >= self.max_schedulers:
             idle = next((key for key, batch in self._batches.items() if not batch.owners), None)
             if idle is None:

@@ -1,8 +1,10 @@
 """Each method's pictures against its enumerated distribution, by seeded chi-square tests."""
 
 import dataclasses
+import runpy
 from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import oracle
 import pytest
@@ -11,6 +13,7 @@ from drafter_kit import name_the_drafters
 from scipy.stats import chi2
 from toy import Toy, toy_pipeline
 
+from vargen.acceleration import registry
 from vargen.acceleration.proposers.jacobi import JacobiDrafts
 from vargen.engine.step import Engine, Setup
 from vargen.engine.teacher import teacher_forced
@@ -89,6 +92,14 @@ def plain(end_of_line=False):
 def test_lossless_methods_follow_the_model(method):
     pipe, expected = plain()
     assert p_value(pipe, method, FILTERS, expected) > ALARM
+
+
+@pytest.mark.parametrize("method", ["sjd:window=4", "mc-sjd:window=7,branches=2"])
+def test_the_example_of_a_sampled_proposer_is_lossless(method, monkeypatch):
+    monkeypatch.setattr(registry, "PROPOSERS", {})
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sampled_proposer.py"))
+    pipe, expected = plain()
+    assert p_value(pipe, f"{method},draft=palette,smoothing=2", FILTERS, expected) > ALARM
 
 
 def test_lossless_with_forced_tokens():

@@ -77,13 +77,13 @@ def test_exact_returns_the_tokens_of_ar(
         ("zipar:window=5", "ar"),
         ("zipar:window=5,adaptive=true", "ar"),
         ("locality:steps=20", "ar"),
-        ("mc-sjd:window=16,coupling=independent,init=random,branches=1", "sjd"),
-        ("gsd:group=1", "sjd"),
-        ("gsd:epsilon=0", "sjd"),
-        ("gsd:distance=0", "sjd"),
-        ("lantern:k=0", "sjd"),
-        ("lantern:delta=0", "sjd"),
-        ("lantern++:k=0", "lantern++:lambda=1"),
+        ("mc-sjd:window=16,coupling=independent,init=random,branches=1", "sjd:window=16"),
+        ("gsd:group=1,window=6", "sjd:window=6"),
+        ("gsd:epsilon=0,window=6", "sjd:window=6"),
+        ("gsd:distance=0,window=6", "sjd:window=6"),
+        ("lantern:k=0,window=6", "sjd:window=6"),
+        ("lantern:delta=0,window=6", "sjd:window=6"),
+        ("lantern++:window=paper,k=0", "lantern++:window=paper,lambda=1"),
         ("lantern++:window=3,lambda=1", "sjd:window=3"),
         ("zip-jacobi:lag=2,window=1", "zipar:window=2"),
     ],
@@ -250,11 +250,11 @@ def test_neighbours_are_found_in_blocks(monkeypatch):
     assert torch.equal(neighbours.neighbour_table(vectors, 7).long(), expected)
 
 
-@pytest.mark.parametrize("method", ["lantern:window=5,delta=0", "lantern++:lambda=1"])
+@pytest.mark.parametrize("method", ["lantern:window=5,delta=0", "lantern++:window=paper,lambda=1"])
 def test_a_model_that_drafts_for_itself_is_always_right(pipe, monkeypatch, method):
     """This fails if the drafter's cache falls out of step with the committed tokens."""
     monkeypatch.setattr("vargen.runtime.loaded_method.load_model", lambda *_, **__: pipe.model)
-    per_step = 5 if "window" in method else 6
+    per_step = 6 if "paper" in method else 5
     expected = 1 + math.ceil((pipe.model.layout().length - 1) / per_step)
     assert steps(draw(pipe, f"{method},draft=itself", batch_size=2)) == [expected] * 3
 

@@ -12,7 +12,6 @@ from vargen import Scheduler, VargenError, VargenPipeline, VargenWarning
 from vargen import acceleration as kit
 from vargen.acceleration import plugins, registry
 from vargen.acceleration.decoder import PlainDecoder
-from vargen.acceleration.proposers.choose import PROPOSERS
 from vargen.cli.app import main
 from vargen.engine.graphs import Execution
 
@@ -24,7 +23,7 @@ ENTRY = "from vargen.acceleration import *\nregister_rule('mine', RejectionSampl
 def forget_plugins(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(plugins, "_tried", set())
-    tables = [(table, dict(table)) for table in (registry.METHODS, PROPOSERS)]
+    tables = [(table, dict(table)) for table in (registry.METHODS, registry.PROPOSERS)]
     yield
     for table, before in tables:
         table.clear()
@@ -54,6 +53,8 @@ def draw(method, precision="int8", execution=None, **options):
         ("exact:window=5,draft=copy-above", "ar"),
         ("exact:window=7,branches=2,draft=copy-above", "ar"),
         ("exact:draft=copy-above", "ar"),
+        ("exact:window=7,branches=2,draft=palette,smoothing=0.1", "ar"),
+        ("exact:draft=palette", "ar"),
         ("sjd:draft=none", "sjd"),
     ],
 )
@@ -61,13 +62,34 @@ def test_an_example_reduces_to_the_method_that_it_should(method, like, examples)
     assert draw(method).tokens.equal(draw(like).tokens)
 
 
-@pytest.mark.parametrize("method", ["lenient:factor=50", "chunks:size=3", "gsd:draft=copy-above"])
+@pytest.mark.parametrize(
+    "method", ["lenient:factor=50", "chunks:size=3", "gsd:draft=copy-above", "sjd:draft=palette"]
+)
 def test_an_example_saves_steps_and_can_be_recorded(method, examples, noise_in_torch):
     eager = draw(method, "fp32")
     assert sum(stats.steps for stats in eager.stats) < 9 * 14
     recorder = TapeRecorder()
     assert draw(method, "fp32", Execution(None, lambda _: recorder)).tokens.equal(eager.tokens)
     assert recorder.replays > 1
+
+
+def test_a_proposers_options_reach_it_and_are_recorded(examples):
+    usual, flat = (draw(f"sjd:{own}window=3,draft=palette") for own in ("", "smoothing=1000,"))
+    assert usual.settings[0].method.endswith("draft=palette,smoothing=1.0")
+    assert not flat.tokens.equal(usual.tokens)
+    assert draw(flat.settings[0].method).tokens.equal(flat.tokens)
+    with pytest.raises(VargenError, match="Unknown sjd option"):
+        kit.parse_method("sjd:smoothing=2,draft=copy-above")
+
+
+def test_a_proposers_option_may_not_have_the_name_of_a_methods():
+    option = kit.Option(2, limits=(1, 9))
+    with pytest.raises(VargenError, match="both have an option named window"):
+        kit.register_proposer("mine", kit.Proposer, {"window": option})
+    kit.register_proposer("mine", kit.Proposer, {"k": option})
+    assert kit.parse_method("sjd:draft=mine,k=3").options["k"] == 3
+    with pytest.raises(VargenError, match="lantern and the proposer mine both have an option"):
+        kit.parse_method("lantern:draft=mine")
 
 
 def test_the_command_line_loads_a_file_and_a_module(tmp_path, monkeypatch, capsys):

@@ -32,7 +32,7 @@ def test_any_valid_options_survive_a_round_trip(data):
     method = parse_method(f" {kind.name.upper()} :{','.join(pairs)}")
     assert method.given == options
     assert parse_method(str(method)) == method
-    assert parse_method(str(method.pinned())).pinned() == method.pinned()
+    assert parse_method(str(method.pinned("cpu"))).pinned("cuda") == method.pinned("cpu")
 
 
 @given(st.sampled_from(["", "sjd:", "gsd:epsilon=", "zipar:adaptive=", "exact:window="]), st.text())

@@ -29,7 +29,7 @@ def test_a_known_rate_is_recovered_at_every_depth():
 
 @pytest.mark.parametrize(
     ("method", "depth"),
-    [("sjd:window=5", 4), ("mc-sjd:window=9,branches=3", 4), ("zip-jacobi:lag=3", 3)],
+    [("sjd:window=5", 4), ("mc-sjd:window=9,branches=3", 4), ("zip-jacobi:lag=3,window=4", 3)],
 )
 def test_a_rule_that_accepts_all_has_no_rejection(mini, monkeypatch, method, depth):
     monkeypatch.setattr(RejectionSampling, "chance", lambda _, trial: trial.p_draft * 0 + 2)

@@ -23,6 +23,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from vargen.acceleration.methods import CPU_WINDOW
 from vargen.benchmark import folder, generation
 from vargen.benchmark.plan import Plan
 from vargen.benchmark.ranks import Ranks
@@ -58,7 +59,7 @@ def test_one_command_gives_the_whole_table(tmp_path, capsys, mini, inception_fil
     report = json.loads((root / "report.json").read_text())
     ar, exact, lantern = report["rows"]
     assert (ar["method"], ar["steps"], ar["speedup"]) == ("ar", np.prod(mini.model.grid), 1)
-    assert "window=16" in exact["method"]
+    assert f"window={CPU_WINDOW['exact']}," in exact["method"]
     assert exact["steps"] < ar["steps"] < exact["tokens_processed"]
     assert exact["step_reduction"] == ar["steps"] / exact["steps"]
     assert (exact["identical_to_ar"], exact["frechet_change"], exact["frechet_change_error"]) == (

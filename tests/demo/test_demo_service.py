@@ -95,7 +95,9 @@ def test_a_replay_lasts_a_few_seconds(seconds, pace):
 
 
 def lane(method, runs=(1.0,), steps=256):
-    result = SimpleNamespace(stats=SimpleNamespace(steps=steps))
+    result = SimpleNamespace(
+        stats=SimpleNamespace(steps=steps), settings=SimpleNamespace(method=method)
+    )
     return racing.Lane(parse_method(method), result, [], runs)
 
 

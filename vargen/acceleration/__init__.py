@@ -4,7 +4,6 @@ from vargen.acceleration.decoder import Decoder, Job, RasterDecoder
 from vargen.acceleration.methods import register_rule
 from vargen.acceleration.plugins import load_plugin
 from vargen.acceleration.proposers.base import GuessProposer, Proposer, Verified
-from vargen.acceleration.proposers.choose import register_proposer
 from vargen.acceleration.proposers.jacobi import JacobiProposer
 from vargen.acceleration.registry import (
     Method,
@@ -15,6 +14,7 @@ from vargen.acceleration.registry import (
     parse_method,
     ready_methods,
     register_method,
+    register_proposer,
 )
 from vargen.acceleration.rules.base import (
     Acceptance,

@@ -36,7 +36,23 @@ from vargen.models.layout import Layout
 from vargen.utils.errors import VargenError
 
 MAX_WINDOW = 256
-WINDOW = Option(16, "inputs per step: the last committed token and the drafts", (1, MAX_WINDOW))
+# A CPU has few inputs that are nearly free, so its defaults are far below the papers' for a GPU.
+# A plug-in's rule gets that of `sjd`, and `exact` uses its own where it is not tuned.
+CPU_WINDOW = {
+    "exact": 4,
+    "sjd": 4,
+    "mc-sjd": 4,
+    "gsd": 4,
+    "lantern": 4,
+    "lantern++": 4,
+    "zip-jacobi": 2,
+}
+WINDOW = Option(
+    16,
+    "inputs per step: the last committed token and the drafts",
+    (1, MAX_WINDOW),
+    cpu=CPU_WINDOW["sjd"],
+)
 COUPLING = Option("independent", "how drafts are redrawn between steps", choices=COUPLINGS)
 INIT = Option("random", "the first guess at a position", choices=(*INITS, FRAME_INIT))
 BEST_INIT = replace(INIT, default="sample-left")
@@ -89,9 +105,7 @@ def register_rule(
         if tree == "dynamic":
             return DynamicTreeDecoder(setup, window, rule(setup, **own))
         paths = shape(window) if shape else forked(window, branches, depth)
-        drafts = named_proposer(setup, draft) or partial(
-            JacobiProposer, coupling=coupling, init=init
-        )
+        drafts = named_proposer(setup) or partial(JacobiProposer, coupling=coupling, init=init)
         return SpeculativeDecoder(setup, paths, drafts, rule(setup, **own))
 
     # `draft` goes last, as it does in the method strings that are stored with images.
@@ -126,7 +140,7 @@ def _exact(
     if setup.network.model.kind == "split":
         _refuse_on_split(setup, branches=branches > 1, draft=setup.drafter is not None)
         jacobi = partial(ChoiceProposer, init=init)
-    if named := named_proposer(setup, draft):
+    if named := named_proposer(setup):
         if isinstance(named, LookupDrafter) and branches == 1 and runs_in_kernel(setup):
             return DraftedChain(setup, window, named)
         if isinstance(named, LookupDrafter) and window is None:
@@ -169,6 +183,10 @@ def _refuse_on_split(setup: Setup, **asked: bool) -> None:
         )
 
 
+def _published_window(name: str, paper: int) -> Option:
+    return replace(WINDOW, default=paper, cpu=CPU_WINDOW[name], paper=paper)
+
+
 _method = partial(MethodType, mixed_sampling=True)
 _rule = partial(register_rule, mixed_sampling=True)
 
@@ -195,7 +213,10 @@ register_method(
         _exact,
         {
             "window": replace(
-                WINDOW, default=None, pinned=16, help="inputs per step; by default the fastest"
+                WINDOW,
+                cpu=CPU_WINDOW["exact"],
+                tuned=True,
+                help="inputs per step; on the c and triton back ends, by default the fastest",
             ),
             "init": BEST_INIT,
             "branches": BRANCHES,
@@ -206,14 +227,20 @@ register_method(
         others={"split": _exact},
     )
 )
-_rule("sjd", RejectionSampling, label="SJD", guarantee="lossless")
+_rule(
+    "sjd",
+    RejectionSampling,
+    label="SJD",
+    guarantee="lossless",
+    options={"window": _published_window("sjd", 16)},
+)
 _rule(
     "mc-sjd",
     RejectionSampling,
     label="MC-SJD",
     guarantee="lossless",
     options={
-        "window": replace(WINDOW, default=32),
+        "window": _published_window("mc-sjd", 32),
         "coupling": replace(COUPLING, default="maximal"),
         "init": BEST_INIT,
         "branches": BRANCHES,
@@ -225,6 +252,7 @@ _rule(
     Grouped,
     label="GSD",
     options={
+        "window": _published_window("gsd", 16),
         "group": Option(14, "codes around the draft, by rank of probability", (1, 1024)),
         "epsilon": Option(0.15, "largest gap in probability within a group", (0.0, 1.0)),
         "distance": Option(0.5, "largest embedding distance, as a quantile of all", (0.0, 1.0)),
@@ -235,6 +263,7 @@ _rule(
     Additive,
     label="LANTERN on Jacobi drafts",
     options={
+        "window": _published_window("lantern", 16),  # SJD's, whose drafts it verifies
         "k": NEIGHBOURS,
         "delta": Option(0.1, "most mass that a draft may borrow", (0.0, 1.0)),
     },
@@ -245,7 +274,7 @@ _rule(
     label="LANTERN++ on Jacobi drafts",
     shape=lantern_tree,
     options={
-        "window": replace(WINDOW, default=58),
+        "window": _published_window("lantern++", 58),
         "k": NEIGHBOURS,
         "lambda": Option(5.0, "most that a draft's probability may be multiplied by", (1.0, 1e6)),
     },
@@ -273,7 +302,12 @@ register_method(
         StaggeredDecoder,
         {
             "lag": LAG,
-            "window": replace(WINDOW, default=4, help="inputs per step in each open row"),
+            "window": replace(
+                WINDOW,
+                default=4,
+                cpu=CPU_WINDOW["zip-jacobi"],
+                help="inputs per step in each open row",
+            ),
             "coupling": replace(COUPLING, default="maximal"),
             "init": BEST_INIT,
         },

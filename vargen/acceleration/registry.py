@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 from vargen.acceleration.decoder import Decoder
 from vargen.acceleration.plugins import load_installed
+from vargen.engine.loaded_model import LoadedModel
 from vargen.engine.step import Setup
 from vargen.models.base import Kind, Model
 from vargen.models.kinds import ContinuousModel, ScaleModel
@@ -33,16 +35,30 @@ class Option:
         limits: For a number, its least and greatest value. Two ints make it a whole number.
         choices: For a word, the valid ones. With neither, it is a flag if the default is a bool,
             and otherwise any text.
-        pinned: The value for reproducible runs, if the default depends on the machine.
         only: The one kind of model that it is for, if not for all that the method suits.
+        cpu: The default on a CPU, if `default` is only for GPUs.
+        paper: The published value, which `key=paper` stands for.
+        tuned: Whether the picture is the same for any value where the back end is batch-invariant.
+            There it stays None unless it is given, and the decoder chooses it.
     """
 
     default: Any
     help: str = ""
     limits: tuple[float, float] | None = None
     choices: tuple[str, ...] = ()
-    pinned: Any = None
     only: Kind | None = None
+    cpu: Any = None
+    paper: Any = None
+    tuned: bool = False
+
+    @property
+    def follows_machine(self) -> bool:
+        """Whether the default is unknown until the device and back end are."""
+        return self.tuned or self.cpu is not None
+
+    def default_on(self, device: str) -> Any:
+        """The fixed default for a type of device, such as `cpu` or `cuda`."""
+        return self.cpu if device == "cpu" and self.cpu is not None else self.default
 
     @property
     def values(self) -> str:
@@ -55,7 +71,14 @@ class Option:
 
     def parse(self, key: str, text: str) -> Any:
         """The value that `text` stands for."""
+        if text.lower() == "paper" and self.paper is not None:
+            return self.paper
         if self.limits:
+            if text.lower() == "paper":
+                raise VargenError(
+                    f"This method has no published {key}. Omit {key}, or give a number from "
+                    f"{self.values}."
+                )
             whole = all(isinstance(limit, int) for limit in self.limits)
             value: Any = text
             with suppress(ValueError):  # what stays text is refused below
@@ -109,7 +132,16 @@ class MethodType:
         return self.build if model.kind == "raster" else self.others.get(model.kind)
 
 
+@dataclass(frozen=True)
+class ProposerType:
+    """What `draft=NAME` stands for. `build` takes the decoder, and the options by keyword."""
+
+    build: Callable[..., Any]
+    options: Mapping[str, Option] = field(default_factory=dict)
+
+
 METHODS: dict[str, MethodType] = {}
+PROPOSERS: dict[str, ProposerType] = {}
 
 
 def check_new_name(what: str, name: str, taken: Collection[str]) -> None:
@@ -124,6 +156,28 @@ def register_method(kind: MethodType) -> None:
     """Make a method available by its name, everywhere in this process."""
     check_new_name("method", kind.name, METHODS)
     METHODS[kind.name] = kind
+
+
+def register_proposer(
+    name: str, proposer: Callable[..., Any], options: Mapping[str, Option] | None = None
+) -> None:
+    """Let `draft=NAME` choose a `Proposer` under any rule.
+
+    Args:
+        proposer: Called with the decoder, and with its options by keyword.
+        options: Its own keys, which a method string holds beside those of the method.
+    """
+    check_new_name("proposer", name, ["none", *PROPOSERS])
+    _refuse_shared_keys(METHODS["sjd"], name, options or {})  # every rule has these keys
+    PROPOSERS[name] = ProposerType(proposer, dict(options or {}))
+
+
+def _refuse_shared_keys(kind: MethodType, proposer: str, options: Mapping[str, Option]) -> None:
+    if shared := sorted(kind.options.keys() & options):
+        raise VargenError(
+            f"The method {kind.name} and the proposer {proposer} both have an option named "
+            f"{shared[0]}. Rename the proposer's."
+        )
 
 
 def method_names(model: Model | None = None) -> list[str]:
@@ -163,9 +217,7 @@ class Method:
     given: Mapping[str, Any]
 
     def __str__(self) -> str:
-        pairs = [
-            f"{key}={spell(self.given[key])}" for key in self.kind.options if key in self.given
-        ]
+        pairs = [f"{key}={spell(self.given[key])}" for key in self.accepted if key in self.given]
         return f"{self.name}:{','.join(pairs)}" if pairs else self.name
 
     @property
@@ -184,10 +236,21 @@ class Method:
         return f"{self.kind.label.removesuffix(' on Jacobi drafts')} on drafts of {self.draft}"
 
     @property
+    def proposer(self) -> ProposerType | None:
+        """The registered proposer that `draft` names, if it names one."""
+        return PROPOSERS.get(self.draft or "")
+
+    @property
+    def accepted(self) -> dict[str, Option]:
+        """The options that it takes: its own, then its proposer's."""
+        return {**self.kind.options, **(self.proposer.options if self.proposer else {})}
+
+    @property
     def options(self) -> dict[str, Any]:
-        """Every option's value, defaults included."""
+        """Every option's value, defaults included. Those that follow the machine are None."""
         return {
-            key: self.given.get(key, option.default) for key, option in self.kind.options.items()
+            key: self.given.get(key, None if option.follows_machine else option.default)
+            for key, option in self.accepted.items()
         }
 
     @property
@@ -202,12 +265,27 @@ class Method:
             self.kind, {k: value for k, value in self.options.items() if value is not None}
         )
 
-    def pinned(self) -> Method:
-        """Like `explicit`, with nothing left to the machine: step counts are reproducible."""
-        pins = {
-            k: option.pinned for k, option in self.kind.options.items() if option.pinned is not None
+    def pinned(self, device: str) -> Method:
+        """Like `explicit`, with nothing left to the clock on this type of device."""
+        return self._with_defaults(device, tunes=False).explicit()
+
+    def resolved(self, network: LoadedModel) -> Method:
+        """The same method, with the defaults that follow the machine written out.
+
+        A `tuned` option stays open only where it cannot change the picture. To learn that, this
+        reads the weights, as a back end may fall back to another while it loads.
+        """
+        tuned = any(one.tuned and key not in self.given for key, one in self.accepted.items())
+        return self._with_defaults(network.device.type, tuned and network.backend.batch_invariant)
+
+    def _with_defaults(self, device: str, tunes: bool) -> Method:
+        defaults = {
+            key: value
+            for key, option in self.accepted.items()
+            if option.follows_machine and not (tunes and option.tuned)
+            if (value := option.default_on(device)) is not None
         }
-        return Method(self.kind, pins | dict(self.explicit().given))
+        return Method(self.kind, {**defaults, **self.given})
 
     def check(self, model: Model) -> Callable[..., Decoder]:
         """Refuse a model that it does not suit. Returns what makes its decoder."""
@@ -216,8 +294,9 @@ class Method:
                 f"The method {self.name} does not suit {model.name}. "
                 f"Choose from: {', '.join(method_names(model))}."
             )
-        for key in self.given.keys() - self.kind.options_for(model):
-            raise VargenError(f"{self.name}'s option {key} is not for {model.name}. Omit it.")
+        for key in self.given:
+            if self.accepted[key].only not in (None, model.kind):
+                raise VargenError(f"{self.name}'s option {key} is not for {model.name}. Omit it.")
         return build
 
     def fitted(self, model: Model) -> Method:
@@ -237,7 +316,10 @@ class Method:
 
     def decoder(self, setup: Setup) -> Decoder:
         """A decoder for one batch."""
-        model, options = setup.network.model, self.options
+        model, options = setup.network.model, self.resolved(setup.network).options
+        if proposer := self.proposer:
+            own = {key: options[key] for key in proposer.options}
+            setup = replace(setup, proposer=partial(proposer.build, **own))
         return self.check(model)(
             setup, **{key: options[key] for key in self.kind.options_for(model)}
         )
@@ -257,17 +339,21 @@ def parse_method(text: str | Method) -> Method:
         load_installed()  # only now, as looking through every package takes a while
     if (kind := METHODS.get(name.strip().lower())) is None:
         raise unknown("method", name.strip(), METHODS)
-    given: dict[str, Any] = {}
-    for pair in filter(str.strip, rest.split(",")):
-        key, _, value = (part.strip() for part in pair.partition("="))
-        key = key.lower().replace("-", "_")
-        if not kind.options:
+    pairs = [pair.partition("=") for pair in rest.split(",") if pair.strip()]
+    texts = [(key.strip().lower().replace("-", "_"), value.strip()) for key, _, value in pairs]
+    drafts = {key: value for key, value in texts if key == "draft" and key in kind.options}
+    drafted = Method(kind, drafts)
+    if drafted.proposer:
+        _refuse_shared_keys(kind, drafts["draft"], drafted.proposer.options)
+    accepted, given = drafted.accepted, dict[str, Any]()
+    for key, value in texts:
+        if not accepted:
             raise VargenError(f"{kind.name} has no options. Write just {kind.name!r}.")
-        if key not in kind.options:
-            raise unknown(f"{kind.name} option", key, kind.options)
+        if key not in accepted:
+            raise unknown(f"{kind.name} option", key, accepted)
         if not value:
             raise VargenError(f"The option {key} needs a value. Write {kind.name}:{key}=VALUE.")
         if key in given:
             raise VargenError(f"The option {key} is given twice in {quoted(text)}. Keep one.")
-        given[key] = kind.options[key].parse(key, value)
+        given[key] = accepted[key].parse(key, value)
     return Method(kind, given)

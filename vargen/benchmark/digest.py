@@ -25,7 +25,6 @@ import numpy as np
 import torch
 
 from vargen.acceleration import Method
-from vargen.acceleration.proposers.choose import PROPOSERS
 from vargen.utils.files import find_files, user_path
 
 _LIBRARIES = [Path(sysconfig.get_path(key)) for key in ("stdlib", "purelib", "platlib")]
@@ -34,12 +33,12 @@ _PLAIN = (type(None), Number, str, bytes, range, PurePath, torch.dtype)
 
 def method_digest(method: Method) -> str | None:
     """None for a built-in method that needs no local file."""
-    kind, draft = method.kind, method.draft or ""
-    roots = [kind.build, *kind.others.values(), *kind.parts, PROPOSERS.get(draft)]
+    kind, draft, proposer = method.kind, method.draft, method.proposer
+    roots = [kind.build, *kind.others.values(), *kind.parts, proposer and proposer.build]
     walk = _Walk({_package(getattr(root, "func", root)) for root in roots if root})
     parts = [str(part) for root in roots for part in walk.parts(root)]
     parts = [*parts, *map(str, walk.remaining_parts())] if walk.found else []
-    if draft and draft not in PROPOSERS and (path := user_path(draft)).exists():
+    if draft and not proposer and (path := user_path(draft)).exists():
         parts += map(_file_hash, find_files(path) if path.is_dir() else [path])
     return _hash(repr(parts).encode()) if parts else None
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vargen.acceleration import default_method, parse_method
+from vargen.benchmark.defaults import Defaults
 from vargen.benchmark.manifest import SEED_STRIDE
 from vargen.benchmark.variants import Variant, expand, find_baseline
 from vargen.engine.noise import MAX_SEED
@@ -84,7 +85,7 @@ class Plan:
         check_number("latency_images", self.latency_images, 0, MAX_IMAGES, whole=True)
         check_number("audit_images", self.audit_images, 0, MAX_IMAGES, whole=True)
         if self.methods:
-            self.variants(None)
+            self.variants(None, Defaults("cpu"))
         plan = self if self.preset is None else _with_preset(self, self.preset)
         count = plan.num_images
         if count is None:
@@ -98,16 +99,16 @@ class Plan:
             raise VargenError("sFID needs Inception, not --features none. Omit one of them.")
         return replace(plan, num_images=count, features=plan.features or "inception")
 
-    def variants(self, model: Model | None) -> tuple[list[Variant], str]:
+    def variants(self, model: Model | None, defaults: Defaults) -> tuple[list[Variant], str]:
         """The rows, and the baseline's method string. A baseline that is not listed is added."""
         texts = list(self.methods or ([default_method(model)] if model else []))
         layout = (
             model.layout(self.options.get("height"), self.options.get("width")) if model else None
         )
         wanted = str(parse_method(self.baseline or "ar"))
-        variants = expand(texts, self.sweeps, model, layout)
+        variants = expand(texts, self.sweeps, model, layout, defaults.pin)
         if find_baseline(wanted, [str(one.method) for one in variants]) is None:
-            variants = expand([wanted, *texts], self.sweeps, model, layout)
+            variants = expand([wanted, *texts], self.sweeps, model, layout, defaults.pin)
         for key in variants[0].sampling:
             if self.options.get(key) is not None:
                 raise VargenError(f"{key} is both set and swept. Omit --{key.replace('_', '-')}.")

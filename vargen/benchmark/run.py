@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import vargen
+from vargen.benchmark.defaults import Defaults
 from vargen.benchmark.digest import method_digest
 from vargen.benchmark.evaluator import UNLIKE_REFERENCES_NOTE, Evaluator
 from vargen.benchmark.export import Export, export_npz
@@ -71,7 +72,8 @@ class _Run:
         self.generation, self.plan, self.ranks = generation, generation.plan, ranks
         self.progress = progress if ranks.index == 0 else no_progress
         plan, model = self.plan, generation.pipe.model
-        self.variants, baseline = plan.variants(model)
+        defaults = Defaults(generation.pipe.device.type, None if plan.fresh else root)
+        self.variants, baseline = plan.variants(model, defaults)
         self.draft_stamps = [draft_stamp(variant.method.draft) for variant in self.variants]
         entries = [
             Entry(
@@ -88,6 +90,7 @@ class _Run:
             "torch": str(torch.__version__),
             "preset": plan.preset,
             "baseline": baseline,
+            "defaults": defaults.used,
             "audit_images": len(self.audited),
             "captions": {prompt: text for prompt, text in self.captions.items() if text != prompt},
             "notes": [],

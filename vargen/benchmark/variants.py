@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from itertools import product
@@ -48,10 +48,12 @@ def expand(
     sweeps: Sequence[str] = (),
     model: Model | None = None,
     layout: Layout | None = None,
+    pin: Callable[[Method], Method] = Method.explicit,
 ) -> list[Variant]:
     """At each point of the sampling sweeps: `ar`, then each method at every point of its own.
 
     Without a `model` it only checks what it can. With a `layout`, a method's control follows it.
+    `pin` writes out a method's defaults.
     """
     methods = [parse_method(text) for text in texts]
     swept, sampling = _read_sweeps(sweeps, methods, model)
@@ -67,11 +69,11 @@ def expand(
     pinned = [parse_method("ar")]
     for method, axis in zip(methods, axes, strict=True):
         for point in _points(axis):
-            given = {key: method.kind.options[key].parse(key, text) for key, text in point.items()}
-            one = Method(method.kind, {**method.given, **given}).pinned()
+            given = {key: method.accepted[key].parse(key, text) for key, text in point.items()}
+            one = pin(Method(method.kind, {**method.given, **given}))
             pinned.append(one if model is None else one.fitted(model))
             if one.kind.control and layout:
-                pinned.append(parse_method(one.kind.control(pinned[-1], layout)).pinned())
+                pinned.append(pin(parse_method(one.kind.control(pinned[-1], layout))))
     variants = (Variant(method, point) for point in _points(sampling) for method in pinned)
     return list({str(variant): variant for variant in variants}.values())
 
@@ -114,7 +116,7 @@ def _sampling_value(key: str, text: str) -> Any:
 
 def _leaves_open(method: Method, key: str, model: Model | None, unsure: bool) -> bool:
     """`unsure` is the answer if it depends on a model that is not known yet."""
-    if (option := method.kind.options.get(key)) is None or key in method.given:
+    if (option := method.accepted.get(key)) is None or key in method.given:
         return False
     return option.only is None or (unsure if model is None else option.only == model.kind)
 

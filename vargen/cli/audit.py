@@ -39,10 +39,11 @@ def audit(
     from vargen.pipeline import VargenPipeline
     from vargen.prompts import read_prompts
 
-    chosen = [parse_method(text).pinned() for text in method or ()]
+    chosen = [parse_method(text) for text in method or ()]
     listed = None if prompts is None else read_prompts(prompts, column)
     pipe = options.open_pipeline(arguments)
-    chosen = chosen or [parse_method(default_method(pipe.model)).pinned()]
+    chosen = chosen or [parse_method(default_method(pipe.model))]
+    chosen = [one.pinned(pipe.device.type) for one in chosen]
     judge = pipe
     if against not in (None, pipe.precision):
         judge = VargenPipeline(pipe.model, pipe.device, str(against))

@@ -47,7 +47,7 @@ def by_seconds(lanes: Sequence[Lane], device: object) -> Comparison:
     medians = [median(lane.runs) for lane in lanes]
     best = medians.index(min(medians))
     ratio, count = max(medians) / min(medians), len(lanes[0].runs)
-    if lanes[0].method.explicit() == lanes[1].method.explicit():
+    if lanes[0].result.settings.method == lanes[1].result.settings.method:
         return Comparison("About the same time", "both lanes ran one method")
     if ratio < MARGINS[max(runs for runs in MARGINS if runs <= count)]:
         return Comparison("About the same time", f"on {device}")

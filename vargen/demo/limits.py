@@ -8,8 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from vargen.acceleration import Method, default_method, method_names, parse_method
-from vargen.acceleration.proposers.choose import PROPOSERS
-from vargen.acceleration.registry import MAX_CHARACTERS, MethodType, Option
+from vargen.acceleration.registry import MAX_CHARACTERS, PROPOSERS, MethodType, Option
 from vargen.acceleration.rules.lantern import MAX_TABLE_ENTRIES
 from vargen.models.base import Model
 from vargen.models.layout import ScaleLayout

@@ -91,15 +91,15 @@ def method_card(text: str, name: object, pipelines: Pipelines) -> str:
     """What a method promises, its options within the demo's limits, and any mistake in them."""
     method, mistake, rows = None, None, []
     try:
-        model = pipelines[choose_model(pipelines, name)].model
-        bare = parse_method(text.partition(":")[0])
+        pipe = pipelines[choose_model(pipelines, name)]
+        model, bare = pipe.model, parse_method(text.partition(":")[0])
         bare.check(model)
-        method = bare
+        method, defaults = bare, bare.resolved(pipe.network).options
         for key, option in offered_options(method.kind, model).items():
             values = option.values
             if key == "draft":
                 values = ", ".join(offered_drafts(method.kind, model, pipelines))
-            default = "" if option.default is None else f"={spell(option.default)}"
+            default = "" if defaults[key] is None else f"={spell(defaults[key])}"
             rows.append((key + default, option.help, values))
         method = choose_method(text, model, pipelines)
     except VargenError as error:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from vargen.acceleration import Method, default_method, parse_method
 from vargen.acceleration.proposers.base import ProposerFactory
-from vargen.acceleration.proposers.choose import PROPOSERS
 from vargen.engine.loaded_model import LoadedModel, PerModel
 from vargen.engine.noise import MAX_POSITIONS
 from vargen.engine.step import Setup
@@ -45,12 +45,12 @@ class LoadedMethod:
     ) -> None:
         self.network, self.source, self.pixels, self.idle = network, dict(source), pixels, idle
         model = network.model
-        self.method = parse_method(default_method(model) if method is None else method).fitted(
+        self._method = parse_method(default_method(model) if method is None else method).fitted(
             model
         )
         self.drafter: LoadedModel | None = None
         self.proposer: ProposerFactory | None = None
-        if (draft := self.method.draft) and draft not in PROPOSERS:
+        if (draft := self._method.draft) and not self._method.proposer:
             loaded = _DRAFTS.get(
                 network, (draft, draft_stamp(draft)), lambda: self._load_draft(draft)
             )
@@ -59,6 +59,11 @@ class LoadedMethod:
             else:
                 self.proposer = loaded
         self._checked: set[Layout] = set()
+
+    @cached_property
+    def method(self) -> Method:
+        """With this machine's defaults. That may read the weights, so mistakes are found first."""
+        return self._method.resolved(self.network)
 
     def _load_draft(self, source: str) -> LoadedModel | ProposerFactory:
         if drafter := load_drafter(self.network, source):

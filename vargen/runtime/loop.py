@@ -267,6 +267,7 @@ class Loop:
             window=decoder.usual_window(lane),
             batch_size=self.setup.batch_size,
             draft_depth=decoder.draft_depth(lane),
+            replayed=self._open().replayed,
         )
         return Finished(request.ticket, tokens.clone(), settled.clone(), stats)
 

@@ -22,6 +22,8 @@ class Stats:
         window: The inputs that most of its steps were allowed; None if the method has no window.
         batch_size: The lanes of its batch when it finished, after any halving for lack of memory.
         draft_depth: The most drafts in a row that a step could accept, if that was fixed.
+        replayed: Whether its steps ran whole, as a CUDA graph or in the CPU kernel. If not, Python
+            ran each of them, which takes longer for the same steps.
     """
 
     steps: int
@@ -31,6 +33,7 @@ class Stats:
     window: int | None = None
     batch_size: int | None = None
     draft_depth: int | None = None
+    replayed: bool = False
 
 
 @dataclass(frozen=True)

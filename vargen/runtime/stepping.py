@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vargen.acceleration.decoder import Decoder
+from vargen.acceleration.schedules.chain import ChainDecoder
 from vargen.engine.graphs import Step
 from vargen.engine.runner import Runner
 
@@ -29,6 +30,11 @@ class Stepper:
         self._shape: Hashable = None
         self._memory: list[int] = []
         self._eager = decoder.setup.network.execution.is_eager
+
+    @property
+    def replayed(self) -> bool:
+        """Whether a step runs whole, and not as Python."""
+        return self._runner.recorder is not None or isinstance(self.decoder, ChainDecoder)
 
     def tune(self) -> None:
         """Let the decoder choose the shapes of the steps that follow."""

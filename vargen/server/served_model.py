@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from vargen.acceleration import Method, default_method, method_names, parse_method
-from vargen.acceleration.proposers.choose import PROPOSERS
+from vargen.acceleration.registry import PROPOSERS
 from vargen.pipeline import VargenPipeline
 from vargen.server.errors import ApiError, blaming, invalid
 from vargen.server.limits import Limits
@@ -38,15 +38,15 @@ class ServedModel:
         self.size = model.grid[1] * model.scale, model.grid[0] * model.scale
 
     def method(self, text: str | None, limits: Limits) -> Method:
-        """The method that a request names, within the limits."""
+        """The method that a request names, within the limits, and with its window."""
         if text is None:
-            return self.methods[0]
+            return self.methods[0].resolved(self.pipe.network)
         with blaming("method"):
             method = parse_method(text).fitted(self.pipe.model)
         # With a lag, every open row has a window of its own.
         window = max(limits.max_window // (4 if "lag" in method.kind.options else 1), 1)
         for key, value in method.given.items():
-            option = method.kind.options[key]
+            option = method.accepted[key]
             if (key, value) in self._vetted or value == option.default:
                 continue
             if option.values == "text":  # it could be a path or a hub id
@@ -60,7 +60,7 @@ class ServedModel:
                     )
             elif (most := (_CEILINGS | {"window": window}).get(key)) and value > most:
                 raise invalid("method", f"This server limits {method.name}'s {key} to {most}.")
-        return method
+        return method.resolved(self.pipe.network)
 
     def sizes(self, text: str, limits: Limits) -> tuple[Size, Size]:
         """The size to draw and the size to send, for a request's `size`."""

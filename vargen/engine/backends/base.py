@@ -81,6 +81,7 @@ class Backend(ABC):
     config: CoreConfig
     device: torch.device
     cache_dtype: torch.dtype
+    batch_invariant = False  # whether a token's logits are the same bits in any batch or window
     settings_dtype = torch.float32  # of a `Sampler`'s temperature and top-p
     reads_hidden_slots = True  # if so, a NaN in a masked slot of the cache would spread
 

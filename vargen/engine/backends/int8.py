@@ -26,6 +26,7 @@ class Int8Backend(Backend):
     """
 
     name = "c"
+    batch_invariant = True
     device = torch.device("cpu")
     cache_dtype = torch.float16
     settings_dtype = torch.float64

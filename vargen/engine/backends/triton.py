@@ -27,6 +27,7 @@ class TritonBackend(Backend):
     """
 
     name = "triton"
+    batch_invariant = True
     reads_hidden_slots = False
 
     def __init__(
