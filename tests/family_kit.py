@@ -118,7 +118,9 @@ class _HubHandler(BaseHTTPRequestHandler):
             hub.tokens.add(self.headers["Authorization"])
             hub.requests.append((self.command, f"{repo}/{name}"))
         data = repos.get(repo, {}).get(name)
-        if repo in hub.refusals:
+        if hiccup := next(hub.hiccups.get((self.command, name), iter(())), None):
+            status, code = hiccup, None
+        elif repo in hub.refusals:
             status, code = hub.refusals[repo]
         elif commit is None:
             status, code = 404, "RevisionNotFound"
@@ -131,6 +133,8 @@ class _HubHandler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(data) if status == 200 else 0))
         if code:
             self.send_header("X-Error-Code", code)
+        if status != 200 and hub.explanation:
+            self.send_header("X-Error-Message", hub.explanation)
         if status == 200:
             self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
         self.end_headers()
@@ -149,6 +153,8 @@ class StandInHub(ThreadingHTTPServer):
         self.repos, self.refusals, self.broken, self.requests = {}, {}, set(), []
         self.commit, self.tokens = "1" * 40, set()
         self.revisions = {}  # by name, those beside main: (commit, repos)
+        self.hiccups = {}  # by (verb, name), an iterator of statuses; None lets a request pass
+        self.explanation = None
 
     def publish(self, repo, folder):
         self.repos[repo] = {file.name: file.read_bytes() for file in folder.iterdir()}

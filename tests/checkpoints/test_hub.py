@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import time
 from dataclasses import replace
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from vargen import VargenError
 from vargen.checkpoints import hub as downloads
 from vargen.checkpoints.checkpoint import open_checkpoint
+from vargen.metrics.weights import UnavailableError, hub_file
 from vargen.models.catalog import TOKENIZERS
 from vargen.models.loading import load_model
 from vargen.utils.files import write_json
@@ -27,6 +29,14 @@ def hub(monkeypatch, tmp_path):
         save_small_vq(folder / "vq_ds16_c2i.pt")
         hub.publish(REPO, folder)
         yield hub
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that the client would have waited between its retries."""
+    seconds = []
+    monkeypatch.setattr(time, "sleep", seconds.append)
+    return seconds
 
 
 def load():
@@ -50,19 +60,19 @@ def test_a_download_is_announced_and_then_works_offline(hub, monkeypatch, capsys
     assert capsys.readouterr().err == ""
 
 
-def test_no_network(hub, monkeypatch):
+def test_no_network(hub, monkeypatch, waits):
     hub.stop()
     with pytest.raises(VargenError, match=r"Cannot reach http://127.0.0.1.*use `mini`"):
         load_model("llamagen-b-256")
+    assert not waits
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(VargenError, match="not cached, and HF_HUB_OFFLINE"):
         load_model("janus-pro-1b")
 
 
-def test_a_broken_download_is_not_kept(hub, monkeypatch):
+def test_a_broken_download_is_not_kept(hub, waits):
     hub.broken.add("tuned_256.pt")
-    with monkeypatch.context() as patch, pytest.raises(VargenError, match=r"broke off.*Run the"):
-        patch.setattr(time, "sleep", lambda _: None)  # the client waits between its retries
+    with pytest.raises(VargenError, match=r"broke off.*Run the"):
         load()
     hub.broken.clear()
     assert load().core.layers == 3
@@ -92,10 +102,46 @@ def test_a_damaged_cached_file_is_mended_by_following_the_message(hub):
         (503, None, "503.*Try again"),
     ],
 )
-def test_refusals_are_explained(hub, status, code, message):
+def test_refusals_are_explained(hub, waits, status, code, message):
     hub.refusals["deepseek-ai/Janus-Pro-1B"] = (status, code)
     with pytest.raises(VargenError, match=message):
         load_model("janus-pro-1b")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(("verb", "served"), [("HEAD", 0), ("HEAD", 1), ("GET", 0)])
+def test_a_busy_hub_is_waited_for(hub, waits, status, verb, served):
+    hub.hiccups[verb, "tuned_256.pt"] = iter([None] * served + [status] * 3)
+    assert load().core.layers == 3
+    assert len(waits) >= 2
+
+
+@pytest.mark.parametrize("status", [402, 403, 429])
+@pytest.mark.parametrize(("verb", "served"), [("HEAD", 0), ("HEAD", 1), ("GET", 0)])
+def test_the_hubs_own_explanation_is_passed_on(hub, waits, status, verb, served):
+    hub.explanation = "Your quota is spent. \x1b[2J"
+    hub.hiccups[verb, "tuned_256.pt"] = itertools.chain([None] * served, itertools.repeat(status))
+    with pytest.raises(VargenError, match=f"HTTP {status}.*Your quota is spent") as error:
+        load()
+    assert "\x1b" not in str(error.value)
+    assert bool(waits) == ("Try again later" in str(error.value)) == (status == 429)
+
+
+def test_a_busy_hub_does_not_split_files_over_two_commits(hub, waits):
+    downloads.download(REPO, "tuned_256.pt")
+    hub.commit, hub.hiccups["HEAD", "tuned_256.pt"] = "2" * 40, iter([503])
+    folder = downloads.download(REPO, "tuned_256.pt", "vq_ds16_c2i.pt")
+    assert sorted(file.name for file in folder.iterdir()) == ["tuned_256.pt", "vq_ds16_c2i.pt"]
+
+
+def test_the_scoring_networks_are_fetched_in_the_same_way(hub, waits):
+    hub.repos["some/clip"], hub.explanation = {"second.bin": b"weights"}, "Your quota is spent."
+    hub.hiccups["HEAD", "second.bin"] = iter([402, 503])
+    with pytest.raises(UnavailableError, match="Your quota is spent"):
+        hub_file("some/clip", "first.bin", "second.bin")
+    for _ in range(2):
+        assert hub_file("some/clip", "first.bin", "second.bin").read_bytes() == b"weights"
+        hub.stop()
 
 
 def test_a_full_disk_is_reported_before_the_download(hub, monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from family_kit import save_case, save_small_vq, save_text_tokenizer, stand_in_hub
+from huggingface_hub import file_download
 from small_families import LUMINA_WORDS, save_lumina
 
 from vargen import VargenError, VargenPipeline, VargenWarning
@@ -58,6 +59,16 @@ def test_a_revision_is_that_of_one_repository():
         assert load_model("mini", access=Access("v1")).opened_with["revision"] is None
 
 
+def test_a_published_file_comes_from_the_models_revision_if_that_holds_it(hub):
+    hub.repos["some/mini"]["added.txt"] = b"new"
+    hub.repos["some/other"] = {"config.json": b"{}"}
+    for offline in (False, True):
+        folder = Folder("some/mini", Access("v1", local_files_only=offline))
+        assert folder.published("some/mini", "config.json").parent.name == OLD
+        assert folder.published("some/mini", "added.txt").parent.name == hub.commit
+        assert folder.published("some/other", "config.json").parent.name == hub.commit
+
+
 @pytest.mark.parametrize("options", [{"revision": "../x"}, {"cache_dir": 3}, {"token": "hf_x\n"}])
 def test_wrong_options_are_named_and_a_token_is_not_shown(options):
     with pytest.raises(VargenError, match=next(iter(options))) as error:
@@ -91,7 +102,10 @@ def test_a_fine_tunes_own_tokenizer_on_the_hub_is_used(hub, tmp_path):
     assert len(load_model("some/tuned/tuned_256.pt", heads=2).tokenizer.code_vectors()) == 256
 
 
-def test_files_of_two_commits_are_never_mixed(hub):
+@pytest.mark.parametrize("symlinks", [True, False])
+def test_files_of_two_commits_are_never_mixed(hub, monkeypatch, symlinks):
+    if not symlinks:
+        monkeypatch.setattr(file_download, "are_symlinks_supported", lambda *_, **__: False)
     files = hub.repos["some/mini"]
     (early := Folder("some/mini")).file("config.json")
     files["notes.txt"], hub.commit = b"new", "2" * 40

@@ -1,12 +1,14 @@
 """MAR and its decoder against the outputs of their official code; and what CSpD does to it."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
 from conformance import synthetic
-from family_kit import assert_close, read_case, save_weights
+from family_kit import assert_close, read_case, save_weights, stand_in_hub
+from safetensors.torch import save
 from step_kit import TapeRecorder
 
 from vargen import Scheduler, VargenError, VargenPipeline
@@ -19,6 +21,7 @@ from vargen.doctor.examination import Examination
 from vargen.engine.diffusion import Denoised, cosine_schedule
 from vargen.engine.graphs import Execution
 from vargen.kernels.cpu.binding import Kernel
+from vargen.models.catalog import CATALOG
 from vargen.models.families import mar
 from vargen.models.layout import Layout
 from vargen.models.loading import random_model
@@ -70,6 +73,25 @@ def test_contexts_under_three_masks(path, precision, error):
     for count, expected in zip(CASE["known"], ARRAYS["z"], strict=True):
         given = (noise("tokens", 2, 36, 16), ORDER, every < count, every, decoder.running)
         assert_close(decoder.engine.contexts(*given).transpose(0, 1), expected, error)
+
+
+def test_mar_base_takes_its_autoencoder_from_outside_its_pinned_commit(path, monkeypatch, tmp_path):
+    entry = replace(CATALOG["mar-base"], shape=None)  # so that a tiny model may stand in
+    monkeypatch.setitem(CATALOG, entry.alias, entry)
+    autoencoder = torch.load(path.with_name("kl16.ckpt"), weights_only=True)["model"]
+    latents = noise("latents", 1, 2, 2, 16)
+    expected = load(path).model.tokenizer.decode(latents)
+    with stand_in_hub(monkeypatch, tmp_path) as hub:
+        hub.publish(entry.repo, path.parent)
+        hub.revisions[entry.revision] = (entry.revision, hub.repos)
+        hub.repos = {entry.repo: {"kl16.safetensors": save(autoencoder)}}
+        for revision in (None, entry.revision):  # the second as `--from` asks, and offline
+            pipe = VargenPipeline.from_pretrained(
+                entry.alias, device="cpu", precision="fp32", heads=2, revision=revision
+            )
+            assert pipe.source["revision"] == entry.revision
+            assert pipe.model.tokenizer.decode(latents).equal(expected)
+            hub.stop()
 
 
 def test_the_head_and_its_schedule(path):

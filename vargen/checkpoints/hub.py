@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from huggingface_hub import (
     constants,
@@ -24,6 +26,7 @@ from huggingface_hub.errors import (
     OfflineModeIsEnabled,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils import http_stream_backoff
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
 from vargen.checkpoints.checkpoint import WEIGHT_NAMES, shard_names
@@ -33,6 +36,8 @@ from vargen.utils.files import format_bytes, user_path
 
 LARGE_BYTES = 50_000_000
 _UNWRITABLE = (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+_BUSY = (429, 500, 502, 503, 504)
+T = TypeVar("T")
 
 
 class MissingFileError(VargenError):
@@ -44,13 +49,11 @@ def download(repo: str, *names: str, access: Access = DEFAULT_ACCESS) -> Path:
     missing = [name for name in names if cached(repo, name, access) is None]
     if missing:
         _announce(repo, sum(_size(repo, name, access) for name in missing), _cache(access))
-    paths = []
-    for name in names:
-        # After any download, refresh the cached files too: all must come from one revision.
-        path = None if missing else cached(repo, name, access)
+    # A download may move the cache on to a later commit, where the other files are then sought.
+    for name in (*missing, *names):
         with _explained(repo, name, access, started=True):
-            paths.append(path or _fetch(repo, name, access))
-    return paths[0].parents[names[0].count("/")]
+            path = cached(repo, name, access) or _fetch(repo, name, access)
+    return path.parents[name.count("/")]
 
 
 def download_optional(repo: str, name: str, access: Access = DEFAULT_ACCESS) -> Path | None:
@@ -113,10 +116,31 @@ def _look_up(repo: str, name: str, access: Access) -> object:
 
 
 def _fetch(repo: str, name: str, access: Access) -> Path:
-    revision, token = access.revision, access.token
-    return Path(
-        hf_hub_download(repo, name, revision=revision, cache_dir=_cache(access), token=token)
-    )
+    revision, token, cache = access.revision, access.token, _cache(access)
+    fetch = partial(hf_hub_download, repo, name, revision=revision, cache_dir=cache, token=token)
+    return Path(str(_retried(fetch)))
+
+
+def _retried(call: Callable[[], T]) -> T:
+    """If the hub is busy, wait with the client's back-off until it answers, and call again.
+
+    The client's own retries miss a file's body, and wait half a minute where there is no network.
+    """
+    try:
+        return call()
+    except HfHubHTTPError as error:
+        if error.response.status_code not in _BUSY:
+            raise
+        refused = error.response.request
+    with http_stream_backoff(
+        "HEAD" if refused.method == "HEAD" else "GET",
+        str(refused.url),
+        headers=refused.headers,
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        retry_on_status_codes=_BUSY,
+    ):
+        pass  # the body is left unread
+    return call()
 
 
 def _size(repo: str, name: str, access: Access) -> int:
@@ -128,7 +152,7 @@ def _size(repo: str, name: str, access: Access) -> int:
         )
     with _explained(repo, name, access):
         address = hf_hub_url(repo, name, revision=access.revision)
-        return get_hf_file_metadata(address, token=access.token).size or 0
+        return _retried(lambda: get_hf_file_metadata(address, token=access.token)).size or 0
 
 
 def _at(repo: str, access: Access) -> str:
@@ -170,6 +194,8 @@ def _explained(repo: str, name: str, access: Access, started: bool = False) -> I
     except HfHubHTTPError as error:
         raise _refusal(repo, name, access, error) from error
     except Exception as error:  # each transport behind the client has its own exceptions
+        if isinstance(cause := error.__cause__, HfHubHTTPError):  # "not in the local cache"
+            raise _refusal(repo, name, access, cause) from error
         reason = str(error).partition("\n")[0][:160] or type(error).__name__
         if isinstance(error, OSError) and error.errno in _UNWRITABLE:
             problem = f"Cannot write {name} to {_cache(access)} ({error.strerror})"
@@ -179,19 +205,19 @@ def _explained(repo: str, name: str, access: Access, started: bool = False) -> I
             fix = "Run the command again; finished files are kept"
         else:
             problem = f"Cannot reach {constants.ENDPOINT} for {name} of {repo} ({reason})"
-            fix = (
-                "Check the network, give the path of a local copy, or use `mini`, which is bundled"
-            )
+            bundled = " or use `mini`, which is bundled" if repo in LICENCES else ""
+            fix = f"Check the network, or give the path of a local copy{bundled}"
         raise VargenError(f"{problem}. {fix}.") from error
 
 
 def _refusal(repo: str, name: str, access: Access, error: HfHubHTTPError) -> VargenError:
     status = error.response.status_code
+    said = f", saying {quoted(error.server_message, 400)}" if error.server_message else ""
     if isinstance(error, GatedRepoError) or status == 403:
         return VargenError(
-            f"The hub refused access to {repo} (HTTP {status}). If the model is gated, accept its "
-            f"licence at {constants.ENDPOINT}/{repo} and log in with `hf auth login`. Otherwise "
-            "check your proxy, or give the path of a local copy."
+            f"The hub refused access to {repo} (HTTP {status}){said}. If the model is gated, "
+            f"accept its licence at {constants.ENDPOINT}/{repo} and log in with `hf auth login`. "
+            "Otherwise check your proxy, or give the path of a local copy."
         )
     if isinstance(error, RevisionNotFoundError):
         return VargenError(
@@ -209,4 +235,8 @@ def _refusal(repo: str, name: str, access: Access, error: HfHubHTTPError) -> Var
             f"{repo} was not found on the hub (HTTP {status}), and is no local path. Check the "
             "spelling; for a private model, log in with `hf auth login`."
         )
-    return VargenError(f"The hub answered HTTP {status} for {name} of {repo}. Try again later.")
+    fix = "Try again later" if status in _BUSY else "Check your account with `hf auth whoami`"
+    return VargenError(
+        f"The hub answered HTTP {status} for {name} of {repo}{said}. {fix}, or give the path of a "
+        "local copy."
+    )

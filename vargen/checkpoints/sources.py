@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import re
 from dataclasses import dataclass, field, replace
@@ -79,7 +80,8 @@ class Folder:
         for other, before in list(self._fetched.items()):
             if before != top / other:
                 now = hub.download(str(self.place), other, access=self.access) / other
-                if not now.samefile(before):
+                # Without symlinks, each commit has its own copy of an unchanged file.
+                if not (now.samefile(before) or filecmp.cmp(now, before, shallow=False)):
                     raise VargenError(
                         f"{self.place} was updated on the hub since its {other} was cached, and "
                         "two versions cannot be mixed. Load the model again for the new one."
@@ -96,6 +98,13 @@ class Folder:
     def other(self, repo: str) -> Folder:
         """A repository that this model needs too. A revision is that of one repository only."""
         return self if repo == self.place else Folder(repo, replace(self.access, revision=None))
+
+    def published(self, repo: str, name: str) -> Path:
+        """A file that this model needs too, from the model's own revision if that holds it."""
+        folder = self.other(repo)
+        if folder.access.revision is None:
+            return folder.file(name)
+        return folder.optional(name) or Folder(repo, replace(self.access, revision=None)).file(name)
 
 
 def locate(source: str | Path, access: Access = DEFAULT_ACCESS) -> tuple[Folder, str | None]:

@@ -19,6 +19,7 @@ import huggingface_hub
 import torch
 from safetensors import SafetensorError
 
+from vargen.checkpoints import hub
 from vargen.utils.errors import VargenError
 from vargen.utils.files import atomic_path, cache_folder
 
@@ -84,16 +85,12 @@ class Published:
 
 def hub_file(repository: str, *names: str) -> Path:
     """The first of `names` that a repository has, from the hub's cache if it is there."""
-    for name in names:
-        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, name), str):
-            return Path(cached)
     try:
-        # Asking fails at once without a network, where a download retries for half a minute.
-        for name in names:
-            if huggingface_hub.file_exists(repository, name):
-                return Path(huggingface_hub.hf_hub_download(repository, name))
-    except Exception as error:  # the hub's HTTP client has errors of its own, and has changed
-        raise UnavailableError(f"Cannot download {repository}: {brief(error)}.") from error
+        for name in [name for name in names if hub.cached(repository, name)] or names:
+            if path := hub.download_optional(repository, name):
+                return path
+    except VargenError as error:
+        raise UnavailableError(str(error)) from error
     raise UnavailableError(f"Cannot download {repository}: the hub offers no {names[0]} there.")
 
 

@@ -98,7 +98,7 @@ class Origin:
         if codes != published.codes:
             raise VargenError(f"No published tokenizer has this model's {codes} codes. {fix}")
         try:
-            path = self.folder.other(published.repo).file(published.file)
+            path = self.folder.published(published.repo, published.file)
         except VargenError as error:
             if isinstance(self.folder.place, str):
                 raise

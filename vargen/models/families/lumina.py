@@ -108,7 +108,7 @@ def open_lumina(origin: Origin, config: Settings) -> Lumina:
     else:  # the authors use one repository's tokenizer for all sizes
         repo, file = str(CATALOG["lumina-mgpt-7b-768"].repo), "tokenizer.json"
         path = origin.beside(file, "text_tokenizer.json") or origin.beside_on_the_hub(repo, file)
-        text, start = TextTokenizer(path or folder.other(repo).file(file)), "<s>"
+        text, start = TextTokenizer(path or folder.published(repo, file)), "<s>"
     checkpoint = origin.weights(Backbone(config, CHAMELEON_DEFAULTS).core(1))
     return Lumina(origin, config, checkpoint, text, start, side * PATCH)
 
