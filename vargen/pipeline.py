@@ -366,7 +366,7 @@ class VargenPipeline:
     ) -> None:
         arithmetic = self.network.arithmetic if arithmetic is None else arithmetic
         arithmetic = check_number("arithmetic", arithmetic, FIRST, LATEST, whole=True)
-        self.network = LoadedModel(self.model, device, precision, backend, arithmetic)
+        self.network: LoadedModel = LoadedModel(self.model, device, precision, backend, arithmetic)
         self.network.execution = Execution.choose(device, self._compile, self._cuda_graphs)
         self._idle = IdleSteppers()  # here, as on the network it would form a reference cycle
 

@@ -46,7 +46,8 @@ def doctor(
     options.refuse_video_model(arguments)
     # Without the model, or on a Mac `mini` would take the CPU and leave the GPU unchecked.
     device = device_for(*(given.get(key, "auto") for key in ("device", "precision", "backend")))
-    pipe = VargenPipeline.from_pretrained(source, **given | {"device": device})  # reads no weights
+    placed: dict[str, Any] = given | {"device": device}
+    pipe = VargenPipeline.from_pretrained(source, **placed)  # no weights are read yet
     options.refuse_video_model(arguments, pipe)
     asked = (given.get(key, "auto") for key in ("backend", "precision"))
     examination = Examination(pipe.model, pipe.device, *asked)
