@@ -7,7 +7,7 @@ from PIL import Image
 from vargen import VargenError
 from vargen.png import read_settings, save_image
 
-VERSION_1 = read_settings(Path(__file__).parent / "released" / "files" / "fox.jpg")
+VERSION_1 = read_settings(Path(__file__).parent / "released" / "44bc734" / "fox.jpg")
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".webp"])

@@ -23,7 +23,7 @@ from vargen.benchmark.run import run_benchmark
 from vargen.models.catalog import BUNDLED
 from vargen.utils.errors import VargenError
 
-FIRST = Path(__file__).parents[1] / "released" / "files" / "run"
+FIRST = Path(__file__).parents[1] / "released" / "44bc734" / "run"
 NASTY = r"[a]_b $x^2$ 50% #1 & {c} ~ \input{z} <é> -- 猫"
 
 

@@ -24,7 +24,7 @@ from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import locked_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to compare")
-RELEASED_MODEL = Path(__file__).parents[1] / "released" / "files" / "model"
+RELEASED_MODEL = Path(__file__).parents[1] / "released" / "44bc734" / "model"
 SCORED = replace(QUICK, features="thumbnail", clip=False, num_images=2)
 
 

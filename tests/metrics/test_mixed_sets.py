@@ -19,7 +19,7 @@ USES = [
 
 
 def save(folder, *changes):
-    settings = read_settings(Path(__file__).parents[1] / "released" / "files" / "fox.jpg")
+    settings = read_settings(Path(__file__).parents[1] / "released" / "44bc734" / "fox.jpg")
     for index, change in enumerate(changes):
         image = Image.new("RGB", (8, 8), (index, 0, 0))
         save_image(image, folder / f"{index}.png", replace(settings, **change))

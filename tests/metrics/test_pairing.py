@@ -120,7 +120,7 @@ def test_an_ambiguous_name_is_refused(pair, files, captions, message):
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
 def test_recorded_prompts_win_in_every_format(tmp_path, suffix):
-    settings = read_settings(Path(__file__).parents[1] / "released" / "files" / "fox.jpg")
+    settings = read_settings(Path(__file__).parents[1] / "released" / "44bc734" / "fox.jpg")
     for name, prompt in (("0", "zebra"), ("1", "red\xa0apple")):
         image = Image.new("RGB", (4, 4))
         save_image(image, tmp_path / f"{name}.{suffix}", replace(settings, prompt=prompt))
@@ -194,7 +194,7 @@ def test_a_nested_id_or_an_address_names_an_image(pair, files, captions):
 @pytest.fixture
 def recorded(tmp_path):
     """Pairs three images that record their prompts with a table."""
-    settings = read_settings(Path(__file__).parents[1] / "released" / "files" / "fox.jpg")
+    settings = read_settings(Path(__file__).parents[1] / "released" / "44bc734" / "fox.jpg")
     for seed, prompt in enumerate("AAZ"):
         own = replace(settings, prompt=prompt, seed=seed)
         save_image(Image.new("RGB", (4, 4)), tmp_path / f"{seed}.png", own)

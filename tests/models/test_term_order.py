@@ -12,7 +12,7 @@ from vargen.models.catalog import MINI_FOLDER
 from vargen.models.families.mini import MiniConfig, save_folder
 from vargen.models.loading import load_model
 
-VERSION_1 = Path(__file__).parents[1] / "released" / "files" / "model"
+VERSION_1 = Path(__file__).parents[1] / "released" / "44bc734" / "model"
 
 
 def backwards(value):

@@ -1,79 +1,46 @@
-"""Describes vargen's public surface. Run at a release, it prints that release's `surface.json`."""
+"""Lists vargen's flags, method options and routes. Run at a release, it prints `surface.json`."""
 
-import dataclasses
-import inspect
+import contextlib
+import io
 import json
-import pkgutil
+import socket
+import sys
 from unittest import mock
 
 import typer
 
-PACKAGES = ["vargen", "vargen.acceleration", "vargen.metrics", "vargen.prompts"]
-# What the manual shows, and what those hand to a program or a plug-in.
-SHOWN = """
-vargen.cli.app:app vargen.cli.app:main vargen.png:read_settings vargen.png:save_image
-vargen.png:Settings vargen.benchmark.plan:Plan vargen.benchmark.run:run_benchmark
-vargen.benchmark.audit:tally vargen.benchmark.audit:verdict
-vargen.tokenizers.diffusers_vq:DiffusersTokenizer vargen.tokenizers.base:ImageTokenizer
-vargen.acceleration.decoder:Decoder vargen.acceleration.decoder:Job
-vargen.acceleration.acceptance:Proposal vargen.acceleration.acceptance:Verdict
-vargen.acceleration.batching:Stats vargen.acceleration.batching:Progress
-vargen.engine.step:Setup vargen.engine.step:Feed vargen.engine.scores:Scores
-vargen.models.base:Model vargen.models.base:Embedder vargen.models.base:Prefix
-vargen.models.base:Conditioning vargen.models.core:CoreConfig vargen.models.layout:Layout
-vargen.sampling:Sampling vargen.outputs:Output vargen.outputs:Generated
-""".split()  # noqa: SIM905
-
-
-def parameters(function):
-    """Each named parameter, as [name, may be positional, required]."""
-    return [
-        [one.name, one.kind != one.KEYWORD_ONLY, one.default is one.empty]
-        for one in inspect.signature(function).parameters.values()
-        if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD) and not one.name.startswith("_")
-    ]
-
-
-def describe(value):
-    """A function's parameters under "", or those of each of a class's own public members."""
-    if inspect.isfunction(value):
-        return {"": parameters(value)}
-    if not inspect.isclass(value):
-        return {}
-    members = {}
-    for base in value.__mro__:
-        for name in vars(base) if base.__module__.startswith("vargen") else ():
-            if not name.startswith("_") or name in ("__init__", "__call__"):
-                member = getattr(value, name)
-                members[name] = parameters(member) if callable(member) else []
-    if dataclasses.is_dataclass(value):
-        members |= {f.name: [] for f in dataclasses.fields(value) if not f.name.startswith("_")}
-    return members
+from vargen import VargenPipeline
+from vargen.cli.app import app
 
 
 def flags():
-    """Each command's flags and arguments."""
-    root = typer.main.get_command(pkgutil.resolve_name("vargen.cli.app:app"))
+    """Each command's flags."""
+    root = typer.main.get_command(app)
     return {
-        name: sorted(flag for one in command.params for flag in one.opts + one.secondary_opts)
+        name: sorted(
+            flag
+            for one in command.params
+            for flag in one.opts + one.secondary_opts
+            if flag.startswith("-")
+        )
         for name, command in {"": root, **root.commands}.items()
     }
 
 
 def methods():
     """Each method's options."""
-    from vargen.acceleration import method_names, parse_method
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        app(["methods", "--json"], standalone_mode=False)
+    listed = map(json.loads, printed.getvalue().splitlines())
+    return {method["name"]: sorted(method["options"]) for method in listed}
 
-    return {name: sorted(parse_method(name).options) for name in method_names()}
 
-
-def routes(port):
-    """The demo's routes for programs."""
+def demo():
+    """The arguments of the demo's routes for programs, in order."""
     from gradio_client import Client
 
-    from vargen.cli import demo
-    from vargen.cli.app import app
-
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     found = {}
 
     def visit(*_):
@@ -81,17 +48,45 @@ def routes(port):
         for name in ("/generate", "/race"):
             found[name] = [p["parameter_name"] for p in info["named_endpoints"][name]["parameters"]]
 
-    with mock.patch.object(demo, "_wait", visit):
+    with mock.patch("vargen.cli.demo._wait", visit):
         app(["demo", "--model", "mini", "--port", str(port)], standalone_mode=False)
     return found
 
 
-if __name__ == "__main__":
-    import contextlib
-    import sys
+def server():
+    """The fields of each route's JSON request and reply, and the names of the metrics."""
+    from fastapi.testclient import TestClient
 
-    exported = [f"{p}:{name}" for p in PACKAGES for name in pkgutil.resolve_name(p).__all__]
-    names = {name: describe(pkgutil.resolve_name(name)) for name in exported + SHOWN}
+    from vargen.server.app import create_app
+
+    pipe = VargenPipeline.from_pretrained("mini", device="cpu")
+    with TestClient(create_app({"mini": pipe}), base_url="http://127.0.0.1") as client:
+        page, metrics = client.get("/openapi.json").json(), client.get("/metrics").text
+
+    def fields(schema, path):
+        if "$ref" in schema:
+            schema = page["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
+        for inner in schema.get("anyOf", []) + [schema.get("items")] * ("items" in schema):
+            yield from fields(inner, path)
+        for name, inner in schema.get("properties", {}).items():
+            yield f"{path}.{name}"
+            yield from fields(inner, f"{path}.{name}")
+
+    found = {"metrics": [x.split()[2] for x in metrics.splitlines() if "# TYPE vargen:" in x]}
+    for path, verbs in page["paths"].items():
+        for verb, route in verbs.items():
+            parts = {"request": route.get("requestBody", {}), "reply": route["responses"]["200"]}
+            found[f"{verb.upper()} {path.partition('{')[0]}"] = [
+                field
+                for name, part in parts.items()
+                for field in fields(
+                    part.get("content", {}).get("application/json", {}).get("schema", {}), name
+                )
+            ]
+    return found
+
+
+if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
-        surface = {"names": names, "flags": flags(), "methods": methods(), "routes": routes(7861)}
+        surface = {part.__name__: part() for part in (flags, methods, demo, server)}
     print(json.dumps(surface))

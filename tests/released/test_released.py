@@ -1,12 +1,20 @@
-"""Release 0.1.0's programs keep working, and the files that it wrote keep opening."""
+"""Each release's programs keep working, and the files that it wrote keep opening.
 
+A folder, named for its commit, holds what that release's manual shows and what its code wrote.
+"""
+
+import functools
 import hashlib
+import inspect
 import json
 import pkgutil
 import platform
+import re
 import shutil
-import socket
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,31 +22,31 @@ import surface
 import torch
 from PIL import Image
 
-from vargen import VargenPipeline
+from vargen import Scheduler, VargenDiffusionPipeline, VargenPipeline
 from vargen.metrics.statistics import read_statistics
 from vargen.png import read_settings
 from vargen.training.recipe import Recipe
 from vargen.training.run import TrainingRun
 
-FILES = Path(__file__).with_name("files")
-RELEASED = json.loads((FILES / "surface.json").read_text())
-IMAGES = sorted((FILES / "images").glob("*.png"))
-# The pictures are from an AMD processor. torch's square roots and convolutions round differently on
-# others, so these are digests of what the same release draws there from the same settings.
-REDRAWN = json.loads((FILES / "redrawn.json").read_text())
-# Programs are handed these, but the manual never showed where they are defined.
-MOVED = {
-    "vargen.acceleration.batching:Stats": "vargen.runtime.progress:Stats",
-    "vargen.acceleration.batching:Progress": "vargen.runtime.progress:Progress",
-    "vargen.acceleration.acceptance:Proposal": "vargen.acceleration.rules.base:Proposal",
-    "vargen.acceleration.acceptance:Verdict": "vargen.acceleration.rules.base:Verdict",
-    "vargen.models.core:CoreConfig": "vargen.models.transformer.config:CoreConfig",
-    "vargen.sampling:Sampling": "vargen.utils.sampling:Sampling",
-    "vargen.outputs:Output": "vargen.runtime.outputs:Output",
-    "vargen.outputs:Generated": "vargen.runtime.outputs:Generated",
-}
-# Each belongs to one kind of model, and the manual never showed it.
-NOT_PUBLIC = {"vargen.models.base:Model": {"grouping", "splitter", "companion", "handover"}}
+RELEASES = FIRST, SECOND = [Path(__file__).with_name(commit) for commit in ("44bc734", "2aeb560")]
+PHOTOS = FIRST / "photos"  # what the stored models and statistics were made from
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+@functools.cache
+def stored(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
+
+def each(listed):
+    """Runs a test for each `item` in `listed(release)`, of each `release`."""
+    pairs = [(release, item) for release in RELEASES for item in listed(release)]
+    ids = [f"{release.name}-{item}" for release, item in pairs]
+    return pytest.mark.parametrize(("release", "item"), pairs, ids=ids)
+
+
+def pictures(release, pattern):
+    return sorted(path.relative_to(release).as_posix() for path in release.glob(pattern))
 
 
 def pixels(path):
@@ -46,86 +54,165 @@ def pixels(path):
         return np.array(image)
 
 
-def drawn_as_released(again, original, tolerance=0):
+def digest(array):
+    return hashlib.sha256(array.tobytes()).hexdigest()[:16]
+
+
+def check_redrawn(release, name, again, steps=None):
+    """Hold the file `again`, and the steps that it took, to the release's picture `name`.
+
+    These releases round by processor, in torch's square roots and convolutions, and most pictures
+    change with that. So `redrawn.json` has what the release itself draws from the same settings
+    elsewhere: digests of its `pixels` and, where no clock picks the window, its `steps`. If some
+    common processor is missing, `square_roots` tells which are there.
+    """
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        pytest.skip("the release's pictures are known only for Linux on x86-64")
-    digest = hashlib.sha256(again.tobytes()).hexdigest()[:16]
-    elsewhere = any(digests[original.name] == digest for digests in REDRAWN.values())
-    return elsewhere or np.abs(again.astype(int) - pixels(original)).mean() <= tolerance
+        pytest.skip("the releases' pictures are known only for Linux on x86-64")
+    known, drawn, key = stored(release, "redrawn"), pixels(again), Path(name).name
+    tolerance = 0.5 if name.endswith(".jpg") else 0  # for other versions of libjpeg
+    alike = np.abs(drawn.astype(int) - pixels(release / name)).mean() <= tolerance
+    alike |= digest(drawn) in {listed.get(key) for listed in known["pixels"].values()}
+    counts = {listed[key] for listed in known.get("steps", {}).values() if key in listed}
+    as_many = not counts or steps in counts
+    roots = digest(torch.arange(1.0, 4097).sqrt().numpy())
+    if not (alike and as_many) and roots not in known.get("square_roots", [roots]):
+        pytest.skip("the release was not run on a processor that rounds as this one does")
+    assert alike
+    assert as_many, f"{steps} steps, not {counts}"
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_names_and_parameters(name):
-    now = surface.describe(pkgutil.resolve_name(MOVED.get(name, name)))
-    for member, before in RELEASED["names"][name].items():
-        if member in NOT_PUBLIC.get(name, ()):
-            continue
-        after = now[member]
-        assert {one[0] for one in before} <= {one[0] for one in after}, member
-        places = [[one[0] for one in listed if one[1]] for listed in (before, after)]
-        assert places[1][: len(places[0])] == places[0], member
-        assert {one[0] for one in after if one[2]} <= {one[0] for one in before if one[2]}, member
-
-
-@pytest.mark.parametrize("package", surface.PACKAGES)
-def test_exports(package):
-    before = {name.split(":")[1] for name in RELEASED["names"] if name.split(":")[0] == package}
-    assert before <= set(pkgutil.resolve_name(package).__all__)
-
-
-@pytest.mark.parametrize("part", ["flags", "methods"])
-def test_flags_and_method_options(part):
-    now = getattr(surface, part)()
-    for name, before in RELEASED[part].items():
-        assert set(before) <= set(now[name]), name
-
-
-def test_routes():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    now = surface.routes(port)
-    for route, before in RELEASED["routes"].items():
-        assert now[route][: len(before)] == before
-
-
-@pytest.mark.parametrize("path", IMAGES, ids=lambda path: path.stem)
-def test_a_png_redraws_its_own_pixels(vargen, path):
-    vargen("generate", "--from", path, "--device", "cpu", "--output", "again.png")
-    assert drawn_as_released(pixels("again.png"), path)
-
-
-def test_every_method_of_the_bundled_models_has_a_png():
-    drawn = {read_settings(path).method.partition(":")[0] for path in IMAGES}
-    assert drawn == set(RELEASED["methods"]) - {"code"}
-
-
-def test_a_jpeg_keeps_its_settings(vargen):
-    settings = read_settings(FILES / "fox.jpg")
-    assert (settings.prompt, settings.seed, settings.precision) == ("fox", 25, "int8")
-    vargen("generate", "--from", FILES / "fox.jpg", "--device", "cpu", "--output", "again.jpg")
-    assert drawn_as_released(pixels("again.jpg"), FILES / "fox.jpg", tolerance=0.5)
-
-
-def test_a_model_folder_draws_as_it_did():
-    pipe = VargenPipeline.from_pretrained(FILES / "model", device="cpu")
-    assert drawn_as_released(
-        np.array(pipe("zebra rocket", seed=1).images[0]), FILES / "trained.png"
+@pytest.fixture(scope="module")
+def handed(mini):
+    """The objects that a program is handed, whose classes the manual does not name."""
+    seen = []
+    out = mini("fox", seed=0, on_progress=seen.append)
+    scheduler = Scheduler(mini)
+    scheduler.add("fox", seed=3, guidance_scale=2.0, temperature=0.8)
+    scheduler.step()
+    return SimpleNamespace(
+        pipe=mini,
+        diffusers_pipe=VargenDiffusionPipeline.from_pretrained("mini"),
+        out=out,
+        stats=out.stats[0],
+        result=next(mini.stream("fox", seed=0)),
+        progress=seen[0],
+        scheduler=scheduler,
     )
 
 
-def test_training_resumes(tmp_path):
-    folder = shutil.copytree(FILES / "model", tmp_path / "model")
+@every_release
+def test_names_and_arguments(release, handed):
+    for line in re.findall(r"^\w.*", (release / "names.txt").read_text(), re.M):
+        name, called, listed = line.partition("(")
+        if name.startswith("vargen."):
+            value = pkgutil.resolve_name(name)
+        else:
+            value = functools.reduce(getattr, name.split("."), handed)
+        if called:
+            signature, keywords = inspect.signature(value), re.findall(r"(\w+)=", listed)
+            assert set(keywords) <= set(signature.parameters), line
+            signature.bind(*re.findall(r"\w+[,)]", listed), **dict.fromkeys(keywords))
+
+
+@functools.cache
+def current(part):
+    return getattr(surface, part)()
+
+
+@each(lambda release: stored(release, "surface"))
+def test_flags_method_options_and_routes(release, item):
+    for name, before in stored(release, "surface")[item].items():
+        now = current(item)[name]
+        assert set(before) <= set(now), name
+        if item == "demo":  # Gradio's client may pass these by position
+            assert now[: len(before)] == before
+
+
+@each(lambda release: pictures(release, "images/*.png") + pictures(release, "*.jpg"))
+def test_a_png_redraws_its_own_pixels(vargen, release, item):
+    for path in release.iterdir():  # the settings name local models by relative paths
+        Path(path.name).symlink_to(path)
+    inputs = stored(release, "redrawn").get("inputs", {}).get(item, [])
+    again = f"again{Path(item).suffix}"
+    reply = vargen("generate", "--from", item, *inputs, "--device", "cpu", "-o", again, "--json")
+    check_redrawn(release, item, again, json.loads(reply.out)["steps"])
+
+
+@every_release
+def test_every_method_of_the_bundled_models_has_a_png(release):
+    drawn = {read_settings(path).method.partition(":")[0] for path in release.glob("images/*.png")}
+    assert drawn == set(stored(release, "surface")["methods"]) - {"code", "cspd"}
+
+
+@pytest.fixture(scope="module")
+def drawn_by_plugins(tmp_path_factory):
+    """The folder and steps of what they draw, in a process of its own, as they stay registered."""
+    folder = shutil.copytree(SECOND / "examples", tmp_path_factory.mktemp("plugins") / "examples")
+    commands = [
+        f"--plugin {name}.py generate --from {name}.png -o {name}.png --overwrite"
+        for name in ("rule", "proposer", "schedule")
+    ] + [
+        f"--plugin hooks.py generate fox --seed 0 --temperature 0 --method {method} "
+        f"-o {method.partition(':')[0]}.png"
+        for method in ("ar", "seeds-own", "inspecting", "exact:window=4,draft=zeros", "masked")
+    ]
+    program = f"""
+from vargen.cli.app import main
+for command in {commands}:
+    try:
+        main([*command.split(), "--device", "cpu", "--json"])
+    except SystemExit as stop:
+        assert not stop.code, command
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    replies = map(json.loads, done.stdout.splitlines())
+    return folder, {reply["path"]: reply["steps"] for reply in replies}
+
+
+@pytest.mark.parametrize("name", ["rule.png", "proposer.png", "schedule.png"])
+def test_an_example_plugin_draws_as_it_did(drawn_by_plugins, name):
+    folder, steps = drawn_by_plugins
+    check_redrawn(SECOND, f"examples/{name}", folder / name, steps[name])
+
+
+@pytest.mark.parametrize("method", ["seeds-own", "inspecting", "exact", "masked"])
+def test_the_other_hooks_of_plugins(drawn_by_plugins, method):
+    folder, _ = drawn_by_plugins
+    assert np.array_equal(pixels(folder / f"{method}.png"), pixels(folder / "ar.png"))
+
+
+def test_a_model_folder_of_version_1_draws_as_it_did(tmp_path):
+    pipe = VargenPipeline.from_pretrained(FIRST / "model", device="cpu")
+    pipe("zebra rocket", seed=1).images[0].save(tmp_path / "again.png")
+    check_redrawn(FIRST, "trained.png", tmp_path / "again.png")
+
+
+@every_release
+def test_training_resumes(release, tmp_path):
+    folder = shutil.copytree(release / "model", tmp_path / "model")
     sizes = {"size": 16, "codes": 16, "width": 48, "layers": 1, "batch_size": 2}
     sizes |= {"map_channels": 1, "decoder_width": 4, "decoder_blocks": 1}
     recipe, taken = Recipe(steps=5, decoder_steps=1, **sizes), []
-    run = TrainingRun(FILES / "photos", folder, recipe, torch.device("cpu"))
+    run = TrainingRun(PHOTOS, folder, recipe, torch.device("cpu"))
     run.train(lambda stage, done, *_: taken.append((stage, done)))
     assert taken == [("transformer", 4), ("transformer", 5)]
     assert VargenPipeline.from_pretrained(folder, device="cpu")("moth").tokens.shape == (1, 4, 4)
 
 
-def test_a_benchmark_run_resumes(vargen):
-    run = shutil.copytree(FILES / "run", Path("run"))
+def test_a_drafters_training_state_opens(vargen):
+    """The command that trained it finds its run finished, and does not start again."""
+    for name in ("model", "drafter"):
+        shutil.copytree(SECOND / name, name)
+    arguments = ("--model", "./model", "--output", "drafter", "--device", "cpu")
+    vargen("train-drafter", *arguments, "--minutes", 0.05)
+    weights = Path("drafter/model.safetensors")
+    assert weights.read_bytes() == (SECOND / weights).read_bytes()
+
+
+@every_release
+def test_a_benchmark_run_resumes(vargen, release):
+    run = shutil.copytree(release / "run", Path("run"))
     lost = next(run.glob("images/sjd*/000001.png"))
     lost.unlink()
     next(run.glob("records/sjd*/000001.json")).unlink()
@@ -135,17 +222,19 @@ def test_a_benchmark_run_resumes(vargen):
     assert len(kept) == 5 and all(path.stat().st_mtime_ns == at for path, at in kept.items())
     steps = [json.loads(path.read_text())["steps"] for path in run.glob("records/sjd*/0*.json")]
     assert f"{np.mean(steps):.1f}" in (run / "report.md").read_text()
-    assert drawn_as_released(pixels(lost), FILES / lost)
+    check_redrawn(release, lost.as_posix(), lost)
 
 
-def test_statistics_open():
-    statistics, protocol = read_statistics(FILES / "statistics.npz")
+@every_release
+def test_statistics_open(release):
+    statistics, protocol = read_statistics(release / "statistics.npz")
     assert (statistics.count, protocol.features) == (3, "dinov2-small")
     assert np.allclose(statistics.features.mean(0), statistics.gaussian.mean, atol=1e-5)
 
 
 @pytest.mark.hub
-def test_statistics_are_a_reference(vargen):
-    arguments = ("--reference", FILES / "statistics.npz", "--features", "dinov2-small")
-    scores = json.loads(vargen("score", FILES / "photos", *arguments, "--json").out)
+@every_release
+def test_statistics_are_a_reference(vargen, release):
+    arguments = ("--reference", release / "statistics.npz", "--features", "dinov2-small")
+    scores = json.loads(vargen("score", PHOTOS, *arguments, "--no-clip", "--json").out)
     assert abs(scores["frechet_distance"]) < 0.1
