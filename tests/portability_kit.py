@@ -31,7 +31,7 @@ from vargen.training.run import TrainingRun
 
 LANGUAGE = {"vocab_size": 340, "hidden_size": 64, "intermediate_size": 64}
 LANGUAGE |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-PHOTOS = Path(__file__).parent / "released" / "files" / "photos"
+PHOTOS = Path(__file__).parent / "released" / "44bc734" / "photos"
 
 
 def _save_llama(folder, config, shapes, special):
