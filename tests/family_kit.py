@@ -75,6 +75,16 @@ def save_text_tokenizer(folder, special):
     return tokenizer
 
 
+def save_t5(folder):
+    from transformers import T5Config, T5EncoderModel
+
+    sizes = {"vocab_size": 300, "d_model": 32, "d_kv": 8, "d_ff": 16, "num_layers": 1}
+    t5 = T5EncoderModel(T5Config(**sizes, num_heads=2)).eval()
+    t5.save_pretrained(folder)
+    save_text_tokenizer(folder, ["<pad>", "</s>"])
+    return t5
+
+
 def edit_config(folder, change):
     config = json.loads((folder / "config.json").read_text())
     change(config)

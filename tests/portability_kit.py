@@ -23,7 +23,9 @@ from vargen.checkpoints.config_file import Settings
 from vargen.engine.backends.quantisation import quantise_model
 from vargen.kernels.cpu.binding import load_kernel
 from vargen.models.families import emu3, janus, mar
+from vargen.models.families.cosmos import clip_rotations
 from vargen.models.families.llama import Backbone
+from vargen.models.transformer.rotary import sequence_rotations
 from vargen.tokenizers import kl
 from vargen.tokenizers.vqgan import VQShape
 from vargen.training.recipe import Recipe
@@ -148,6 +150,9 @@ def tables(name, pipe, tokens):
         }
         for bits in (8, 4):
             found[f"int{bits}"] = _digest(*quantise_model(load_kernel(), model, bits).values())
+        if name == "cosmos":  # heads as wide as the published ones have rates that round otherwise
+            wide = clip_rotations((2, 40, 64), 128, True), sequence_rotations(9000, 128, 1e6)
+            found["published rotations"] = _digest(*wide)
         if name == "var":
             last = torch.arange(layout.starts[-2], layout.length)[None]
             found["embeddings"] = _digest(embedder(tokens[:1, : layout.starts[-2]], last))
@@ -159,18 +164,14 @@ def tables(name, pipe, tokens):
     return found
 
 
-def open_model(source, options):
-    return VargenPipeline.from_pretrained(
-        source, **{"device": "cpu", "precision": "int8"} | options
-    )
-
-
 @mock.patch.dict(mar._PUBLISHED, {32: (2, 3.0)})  # a drafting model cannot be told its heads
 def digests(models, count=2):
     """For each model, those of `tables` and of each image's tokens."""
     found = {}
     for name, (source, options, call) in models.items():
-        pipe = open_model(source, options)
+        pipe = VargenPipeline.from_pretrained(
+            source, device="cpu", **{"precision": "int8"} | options
+        )
         tokens = draw(name, pipe, count, **call)
         parts = tables(name, pipe, tokens) | {
             f"image {i}": _digest(x) for i, x in enumerate(tokens)

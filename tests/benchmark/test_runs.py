@@ -50,6 +50,22 @@ def test_a_change_that_no_digest_sees_is_noticed_and_fresh_starts_again(tmp_path
     assert (tmp_path / "notes.txt").exists()
 
 
+def test_a_run_keeps_the_arithmetic_that_began_it(tmp_path, mini):
+    def recorded():
+        return [read_settings(path).arithmetic for path in tmp_path.glob("images/ar/*.png")]
+
+    first = VargenPipeline.from_pretrained("mini", device="cpu", arithmetic=1)
+    run_benchmark(first, replace(TINY, num_images=1), tmp_path)
+    held = json.loads((tmp_path / "run.json").read_text())
+    del held["settings"]["arithmetic"]
+    (tmp_path / "run.json").write_text(json.dumps(held | {"format_version": 2}))
+    run_benchmark(mini, replace(TINY, num_images=2), tmp_path)
+    assert (recorded(), mini.network.arithmetic) == ([1, 1], 2)
+    run_benchmark(mini, replace(TINY, num_images=1, fresh=True), tmp_path)
+    run_benchmark(first, replace(TINY, num_images=2), tmp_path)
+    assert recorded() == [2, 2]
+
+
 def test_fresh_spares_another_programs_folder(tmp_path, mini):
     (tmp_path / "run.json").write_text('{"format_version": 1}')
     with pytest.raises(VargenError, match="damaged"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conformance import synthetic
-from family_kit import CASES, read_case, save_case, save_text_tokenizer
+from family_kit import CASES, read_case, save_case, save_t5
 
 from vargen import VargenError, VargenWarning
 from vargen.models.conditioning.caption_cleaning import clean_caption
@@ -83,16 +83,6 @@ def test_bad_captions_are_refused(prompt, message):
     model = random_model("llamagen-xl-t2i-256")
     with pytest.raises(VargenError, match=message):
         model.condition(prompt, None, model.layout())
-
-
-def save_t5(folder):
-    from transformers import T5Config, T5EncoderModel
-
-    sizes = {"vocab_size": 300, "d_model": 32, "d_kv": 8, "d_ff": 16, "num_layers": 1}
-    t5 = T5EncoderModel(T5Config(**sizes, num_heads=2)).eval()
-    t5.save_pretrained(folder)
-    save_text_tokenizer(folder, ["<pad>", "</s>"])
-    return t5
 
 
 @torch.no_grad()

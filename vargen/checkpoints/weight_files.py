@@ -54,7 +54,7 @@ class _OnDisk:
     modified: int
 
     def read(self, start: int, stop: int) -> Tensor:
-        values = torch.empty(stop - start, dtype=self.dtype)
+        values = torch.empty(stop - start, dtype=self.dtype, device="cpu")
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset + start * self.dtype.itemsize)

@@ -21,6 +21,7 @@ from vargen.tokenizers.base import ImageTokenizer
 from vargen.utils.errors import VargenError
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
+from vargen.utils.torch_settings import own_settings
 
 if TYPE_CHECKING:
     from vargen.utils.images import ImageSource
@@ -237,7 +238,8 @@ class Model(Stack):
     @lazy
     def tokenizer(self) -> ImageTokenizer:
         """The image tokenizer, read on first use. Assign to it to use another."""
-        return self.load_tokenizer().eval().requires_grad_(False)
+        with own_settings():
+            return self.load_tokenizer().eval().requires_grad_(False)
 
     def layout(self, height: int | None = None, width: int | None = None) -> Layout:
         """The layout of a picture of that size in pixels. Refuses a size that it cannot draw."""

@@ -43,7 +43,8 @@ class Layout:
 
     def cell_positions(self) -> Tensor:
         """int64 [rows, columns]."""
-        return torch.arange(self.rows)[:, None] * self.stride + torch.arange(self.columns)
+        rows, columns = (torch.arange(side, device="cpu") for side in (self.rows, self.columns))
+        return rows[:, None] * self.stride + columns
 
     def to_grid(self, sequence: Tensor) -> Tensor:
         """[..., length or more] -> [..., *shape]."""
@@ -80,10 +81,10 @@ class ScaleLayout(Layout):
 
     def levels(self) -> Tensor:
         """The scale of each position, int64 [length]."""
-        return torch.repeat_interleave(torch.tensor(self.sides).square())
+        return torch.repeat_interleave(torch.tensor(self.sides, device="cpu").square())
 
     def cell_positions(self) -> Tensor:
-        return torch.arange(self.length)
+        return torch.arange(self.length, device="cpu")
 
     def to_sequence(self, grid: Tensor) -> Tensor:
         return grid

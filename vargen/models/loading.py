@@ -25,6 +25,7 @@ from vargen.models.recognition import ADAPTER_CONFIG, CONFIG
 from vargen.models.transformer.core import CoreConfig
 from vargen.utils.errors import VargenError, VargenWarning, quoted, unknown
 from vargen.utils.files import read_json
+from vargen.utils.torch_settings import own_settings
 
 
 def load_model(
@@ -72,7 +73,8 @@ def load_model(
         if check and (core := published_core(entry.alias)):
             check(core)
     fresh = entry is None and folder.at_hand(file or CONFIG) is None
-    model = _open(origin, tokenizer, ema)
+    with own_settings():
+        model = _open(origin, tokenizer, ema)
     if names is not None:
         if not isinstance(model, ClassModel):
             raise VargenError(f"{name} draws from text, so it has no classes. Omit them.")

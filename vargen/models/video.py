@@ -38,7 +38,7 @@ class VideoLayout(Layout):
         return self.frames, self.rows // self.frames, self.columns
 
     def cell_positions(self) -> Tensor:
-        return torch.arange(self.length).view(self.shape)
+        return torch.arange(self.length, device="cpu").view(self.shape)
 
     def to_sequence(self, grid: Tensor) -> Tensor:
         return grid.flatten(-3)

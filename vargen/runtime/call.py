@@ -105,12 +105,11 @@ class Call:
             warnings.warn(message, VargenWarning, stacklevel=3)
         self.seeds = request.list_seeds(arguments.seed, arguments.generator, images, self.best_of)
         self.pairs = list(zip(prompts, negatives, strict=True))
-        if arguments.image_task is None:
-            self.conditionings = [
-                _condition_all(one, self.pairs, self.layout) for one in loaded.models(self.layout)
-            ]
-        else:
-            with loaded.network.computing():
+        with loaded.network.computing():
+            if arguments.image_task is None:
+                models = loaded.models(self.layout)
+                self.conditionings = [_condition_all(x, self.pairs, self.layout) for x in models]
+            else:
                 self._read_image_prompts(arguments.image_task)
         self.lengths = [max(one.length for one in each) for each in self.conditionings]
         if arguments.output_type != "tokens":

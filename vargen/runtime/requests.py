@@ -74,8 +74,9 @@ def list_prompts(prompt: Any, embeds: Tensor | None, mask: Tensor | None) -> lis
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         listed = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes)
         return [_check_prompt(one) for one in (prompt if listed else [prompt])]
-    embeds = torch.as_tensor(embeds).detach().cpu()
-    mask = torch.ones(embeds.shape[:2]) if mask is None else torch.as_tensor(mask).cpu()
+    embeds = torch.as_tensor(embeds, device="cpu").detach()
+    mask = embeds.new_ones(embeds.shape[:2]) if mask is None else mask
+    mask = torch.as_tensor(mask, device="cpu")
     if embeds.ndim != 3 or mask.shape != embeds.shape[:2]:
         raise VargenError(
             "prompt_embeds must be [prompts, tokens, features] and prompt_attention_mask "
@@ -202,7 +203,7 @@ def check_drafter(model: Model, other: Model, layout: Layout) -> None:
 def check_tokens(model: Model, tokens: Any) -> Tensor:
     """Tokens that a model's tokenizer can decode, as int64; or as float32 if they are vectors."""
     if isinstance(model, ContinuousModel):
-        tokens = torch.as_tensor(tokens)
+        tokens = torch.as_tensor(tokens, device="cpu")
         shaped = tokens.ndim == 4 and tokens.numel() and tokens.shape[-1] == model.channels
         if not (shaped and tokens.is_floating_point() and tokens.isfinite().all()):
             raise VargenError(
@@ -210,7 +211,7 @@ def check_tokens(model: Model, tokens: Any) -> Tensor:
                 f"not {tokens.dtype} {list(tokens.shape)}."
             )
         return tokens.float()
-    tokens, scales = torch.as_tensor(tokens), model.kind == "scales"
+    tokens, scales = torch.as_tensor(tokens, device="cpu"), model.kind == "scales"
     own = model.layout().shape
     shaped = tokens.shape[1:] == own if scales else tokens.ndim == 1 + len(own)
     if not shaped or tokens.is_floating_point() or not tokens.numel():

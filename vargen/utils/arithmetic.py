@@ -9,8 +9,7 @@ Arithmetic 1 ran them in float32. It remains for the pictures and runs that it d
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 
 import torch
@@ -23,15 +22,20 @@ FIRST, LATEST = 1, 2
 _in_use = ContextVar("arithmetic", default=LATEST)
 
 
-@contextmanager
-def computing(arithmetic: int, device: torch.device) -> Iterator[None]:
+class computing(own_settings):
     """Work in this arithmetic, whatever the caller's torch settings. Never yield from inside it."""
-    token = _in_use.set(arithmetic)
-    try:
-        with own_settings(device):
-            yield
-    finally:
-        _in_use.reset(token)
+
+    def __init__(self, arithmetic: int, device: torch.device) -> None:
+        super().__init__(device)
+        self._arithmetic = arithmetic
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._token = _in_use.set(self._arithmetic)
+
+    def __exit__(self, *_: object) -> None:
+        _in_use.reset(self._token)
+        super().__exit__()
 
 
 def is_portable() -> bool:

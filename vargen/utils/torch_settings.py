@@ -1,10 +1,9 @@
-"""Keeps a host program's autocast and float32 precision away from vargen's own work."""
+"""Keeps a host program's autocast, float32 precision and default device away from vargen's work."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -65,13 +64,30 @@ def _overall() -> str | None:
 _full_precision = _FullPrecision()
 
 
-@contextmanager
-def own_settings(device: torch.device) -> Iterator[None]:
-    """No autocast and full float32 precision, on the CPU and on this device."""
-    with ExitStack() as stack:
-        for kind in {"cpu", device.type} - {"meta"}:
+class own_settings:
+    """No autocast and full float32 precision, on the CPU and on `device`; new tensors on the CPU.
+
+    A scheduler enters it at every step, so it does little unless a setting must change. torch's
+    default dtype belongs to all threads and is left alone: vargen names its tensors' dtypes.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._kind = "cpu" if device is None else device.type
+
+    def __enter__(self) -> None:
+        # A default device is a torch function mode, and asking for one of those is quick.
+        elsewhere = torch.overrides.has_torch_function((None,)) and not torch.empty(0).is_cpu
+        changes: list[Any] = [torch.device("cpu")] if elsewhere else []
+        for kind in ("cpu",) if self._kind in ("cpu", "meta") else ("cpu", self._kind):
             if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        _full_precision.acquire(device.type == "cuda")
-        stack.callback(_full_precision.release)
-        yield
+                changes.append(torch.autocast(kind, enabled=False))
+        self._undo = ExitStack() if changes else None
+        if self._undo:
+            for change in changes:
+                self._undo.enter_context(change)
+        _full_precision.acquire(self._kind == "cuda")
+
+    def __exit__(self, *_: object) -> None:
+        _full_precision.release()
+        if self._undo:
+            self._undo.close()
