@@ -20,9 +20,8 @@ from vargen.engine.graphs import Execution
 from vargen.engine.loaded_model import LoadedModel, check_fits, choose_precision
 from vargen.models.adapters import adapted
 from vargen.models.base import Model
+from vargen.models.inputs import ModelInputs
 from vargen.models.loading import load_model
-from vargen.models.video import VideoModel
-from vargen.runtime import image_inputs, video_inputs
 from vargen.runtime import requests as request
 from vargen.runtime.best_of import Scorer
 from vargen.runtime.call import Arguments, Call
@@ -41,7 +40,6 @@ from vargen.runtime.streaming import stream_call
 from vargen.utils.arithmetic import FIRST, LATEST
 from vargen.utils.devices import free_memory
 from vargen.utils.errors import VargenError, VargenWarning
-from vargen.utils.images import read_image
 from vargen.utils.sampling import check_number
 
 WARM_UP_STEPS = 4
@@ -337,18 +335,11 @@ class VargenPipeline:
         Returns:
             int64 [images, rows, columns], or [clips, frames, rows, columns].
         """
-        video_inputs.refuse_for_images(self.model, video=video, num_input_frames=num_input_frames)
-        if isinstance(model := self.model, VideoModel):
-            if (image is None) == (video is None):
-                raise VargenError("Pass either image or video, but not both.")
-            count = video_inputs.input_frames(model, video, num_input_frames)
-            size = model.layout(height, width, count)
-            with self.network.computing():
-                return video_inputs.encode_clips(model, self.device, image, video, count, size)
-        layout = self.model.layout(height, width)
-        images = map(read_image, image_inputs.list_images(image, "image"))
+        given = ModelInputs(
+            image=image, height=height, width=width, video=video, num_input_frames=num_input_frames
+        )
         with self.network.computing():
-            return torch.stack([image_inputs.encode(self.network, one, layout) for one in images])
+            return self.model.encode_inputs(given, self.device)
 
     def decode(self, tokens: Tensor, output_type: str = "pil") -> Any:
         """Pixels for int64 `tokens` [images, rows, columns], or [images, tokens] for scales.
@@ -358,7 +349,7 @@ class VargenPipeline:
             Clips have an axis of frames after the first, as their tokens do.
         """
         check_output_type(output_type, ("pil", "np", "pt"))
-        tokens = request.check_tokens(self.model, tokens)
+        tokens = self.model.check_tokens(torch.as_tensor(tokens, device="cpu"))
         return stack_images([self._pixels(grid, output_type) for grid in tokens])
 
     def _place(

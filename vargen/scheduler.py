@@ -85,7 +85,7 @@ class Scheduler:
             raise VargenError(f"A request is one image. For {key}, call the pipeline.")
         refuse_unknown(options, ARGUMENTS, "Scheduler.add")
         options.setdefault("output_type", self._output_type)
-        call = Call(self._loaded, Arguments(prompt, **options))
+        call = Call(self._loaded, Arguments(prompt=prompt, **options))
         if call.count != 1:
             raise VargenError(
                 f"A request is one image, and this one asks for {call.count}. Add each by itself."

@@ -14,7 +14,7 @@ from video_kit import ramp, save_generator, save_tokenizer, write_video
 from vargen import VargenError, VargenPipeline, VargenWarning
 from vargen.models.families.cosmos import Cosmos
 from vargen.models.loading import load_model
-from vargen.runtime.video_inputs import _cover
+from vargen.models.video_inputs import _cover
 from vargen.video import last_frames
 
 SIZE = {"height": 32, "width": 48}

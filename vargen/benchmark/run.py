@@ -82,7 +82,7 @@ class _Run:
             )
             for variant, title in zip(self.variants, row_titles(self.variants), strict=True)
         ]
-        auditable = len(generation.prompts) * (model.kind != "continuous")  # no probabilities
+        auditable = len(generation.prompts) * model.has_probabilities
         self.audited = range(min(plan.audit_images, auditable))
         self.captions = {str(p): model.describe(p) for p in dict.fromkeys(generation.prompts)}
         about: Record = {

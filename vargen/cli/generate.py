@@ -165,9 +165,7 @@ def _takes_no_prompt(name: str) -> VargenError:
 
 
 def _check_kind(model: Any, clips: bool) -> None:
-    from vargen.models.video import VideoModel
-
-    if clips != isinstance(model, VideoModel):
+    if clips == model.reads_prompts:
         raise VargenError(NO_PROMPT) if clips else _takes_no_prompt(model.name)
 
 

@@ -137,9 +137,7 @@ def names_video_model(arguments: dict[str, Any]) -> bool:
 
 def refuse_video_model(arguments: dict[str, Any], opened: VargenPipeline | None = None) -> None:
     """For a command that works on images: before a download, and again once a file is `opened`."""
-    from vargen.models.video import VideoModel
-
-    if isinstance(opened.model, VideoModel) if opened else names_video_model(arguments):
+    if not opened.model.reads_prompts if opened else names_video_model(arguments):
         raise VargenError(
             f"{arguments['model']} draws clips, and this command works on prompts and images. Draw "
             "with `vargen generate --video FILE`, and compare methods with `vargen speed --video "

@@ -69,7 +69,6 @@ def speed(
     from vargen.acceleration.methods import MAX_WINDOW
     from vargen.benchmark.speed.measure import SpeedPlan, SpeedRun
     from vargen.models.loading import random_model
-    from vargen.models.video import VideoModel
     from vargen.pipeline import VargenPipeline
 
     if rounds is None:
@@ -104,7 +103,7 @@ def speed(
     else:
         pipe = options.open_pipeline(arguments, clips=True)
     start = options.given({"video": video, "image": image}, ("video", "image"))
-    if isinstance(pipe.model, VideoModel):
+    if not pipe.model.reads_prompts:
         if plan.methods and not start and not random_weights:
             raise VargenError("How many drafts pass depends on the clip. Give --video or --image.")
         plan = replace(plan, batches=plan.batches if batch else [1], clip_start=start)

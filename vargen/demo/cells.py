@@ -10,19 +10,9 @@ from PIL import Image
 from torch import Tensor
 
 from vargen.benchmark.sheet import step_map
-from vargen.models.layout import ScaleLayout
 from vargen.pipeline import VargenPipeline
 
 DRAFT_OPACITY = 70
-
-
-def layers(pipe: VargenPipeline, settled: Tensor) -> list[Tensor]:
-    """One image's `settled` as grids [rows, columns] that each cover it, coarse to fine."""
-    layout = pipe.model.layout()
-    if not isinstance(layout, ScaleLayout):
-        return [settled]
-    parts = settled.split([side * side for side in layout.sides])
-    return [part.view(side, side) for part, side in zip(parts, layout.sides, strict=True)]
 
 
 def order_map(settled_map: Tensor, steps: int) -> Image.Image:

@@ -11,7 +11,6 @@ from vargen.acceleration import Method, default_method, method_names, parse_meth
 from vargen.acceleration.registry import MAX_CHARACTERS, PROPOSERS, MethodType, Option
 from vargen.acceleration.rules.lantern import MAX_TABLE_ENTRIES
 from vargen.models.base import Model
-from vargen.models.layout import ScaleLayout
 from vargen.pipeline import VargenPipeline
 from vargen.runtime.drafts import bundled_drafters
 from vargen.runtime.requests import check_drafter
@@ -41,8 +40,8 @@ def offered_options(kind: MethodType, model: Model) -> dict[str, Option]:
     layout, codes = model.layout(), model.core.vocab_size
     ceilings["k"] = min(ceilings["k"], codes - 1, MAX_TABLE_ENTRIES // codes)
     if kind.name in ("ar", "locality", "code", "cspd"):
-        scales = isinstance(layout, ScaleLayout) and len(layout.sides)
-        ceilings["steps"] = scales - 1 if scales else layout.rows * layout.columns
+        scales = len(layout.to_layers(layout.cell_positions()))
+        ceilings["steps"] = scales - 1 if scales > 1 else layout.rows * layout.columns
     options = {key: kind.options[key] for key in kind.options_for(model)}
     for key, option in list(options.items()):
         if key in ceilings and option.limits:

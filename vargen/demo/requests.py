@@ -46,7 +46,7 @@ class Request:
     @property
     def editable(self) -> bool:
         """Whether its model can redraw a part of an image."""
-        return self.pipe.model.kind in ("raster", "split")
+        return self.pipe.model.keeps_tokens
 
 
 def choose_model(pipelines: Pipelines, name: object) -> str:

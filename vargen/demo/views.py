@@ -11,7 +11,7 @@ import jinja2
 
 from vargen.acceleration import parse_method
 from vargen.acceleration.registry import spell
-from vargen.demo import cells, comparison, racing
+from vargen.demo import comparison, racing
 from vargen.demo.encoding import SMALL_SIDE, data_url
 from vargen.demo.limits import Pipelines, choose_method, offered_drafts, offered_options
 from vargen.demo.requests import Request, choose_model
@@ -118,10 +118,11 @@ def race(request: Request, update: Update) -> str:
     if update.state != "done":
         return _results("racing", request, update)
     lanes, pipe = update.work, request.pipe
+    layout = pipe.model.layout()
     replays = [
         {
             "times": lane.times,
-            "layers": [grid.tolist() for grid in cells.layers(pipe, lane.result.settled)],
+            "layers": [grid.tolist() for grid in layout.to_layers(lane.result.settled)],
             "map": lane.result.settled_map.tolist(),
         }
         for lane in lanes

@@ -100,7 +100,7 @@ class Examination:
     def _logits(self, pipe: VargenPipeline) -> Tensor:
         """Both branches' along the start of the first image, float32 [2, positions, vocab]."""
         model, layout = self.model, self.model.layout()
-        if model.kind == "continuous":  # it has no logits, so its core's outputs stand in
+        if not model.has_probabilities:  # so its core's outputs stand in
             return Probe(pipe.network.backend, 32).window()
         conditioning = model.condition(self.prompt, None, layout)
         sampling = model.defaults.updated(guidance_scale=2)
@@ -154,7 +154,7 @@ class Examination:
         tasks = {}
         # torch promises neither at 16 bits, nor for a diffusion head, which magnifies rounding.
         rounds_alike = backend != "torch" or precision == "fp32"
-        if backend == "c" or (rounds_alike and self.model.kind != "continuous"):
+        if backend == "c" or (rounds_alike and self.model.has_probabilities):
             tasks["alone against in a batch"] = self._alone_against_batched
             if "exact" in self.methods:
                 tasks["exact against ar"] = self._exact_against_plain

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vargen.engine.scores import MIN_TEMPERATURE, Scores, keep_best, keep_top_p
 from vargen.engine.state import Stateful
-from vargen.models.layout import Layout
+from vargen.models.layout import UNKNOWN, Layout
 from vargen.utils.devices import upload
 from vargen.utils.sampling import Sampling
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from vargen.engine.loaded_model import LoadedModel
 
 EVERY_LANE = slice(None)
-UNKNOWN = -1
 ALWAYS = 2**31
 
 

@@ -19,7 +19,7 @@ BLOCK = 256  # positions to a pass, which bounds the memory of the logits
 
 def check_has_probabilities(model: Model) -> None:
     """Refuse a model that teacher forcing cannot score."""
-    if model.kind == "continuous":
+    if not model.has_probabilities:
         raise VargenError(
             f"{model.name} draws vectors, whose probabilities are not known. So it has no "
             "log-probabilities, likelihood scorer or audit. Use another scorer, or `vargen bench`."

@@ -7,24 +7,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
+from vargen.models.inputs import ModelInputs, encode_image, known_grids, list_images, masked_grids
 from vargen.models.layout import Layout
 from vargen.models.transformer.core import CoreConfig
 from vargen.models.transformer.rotary import no_rotations
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.utils.errors import VargenError
+from vargen.utils.images import ImageSource, read_image
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
 from vargen.utils.torch_settings import own_settings
-
-if TYPE_CHECKING:
-    from vargen.utils.images import ImageSource
 
 # Text, a class name or id, or a text encoder's output without its padding, [tokens, features].
 Prompt = str | int | Tensor
@@ -147,6 +146,10 @@ class Model(Stack):
         truncates_pixels: Whether its authors truncate to bytes; otherwise they round.
         prompts_every_position: Whether its prefixes have `vectors`.
         unused_settings: Fields of `Sampling` that mean nothing to it, and may not be changed.
+        reads_prompts: If not, each image or video that it is given stands for a prompt.
+        keeps_tokens: Whether it can draw around given tokens, and so redraw a part of an image.
+        has_probabilities: Whether those of its tokens are known.
+        second_settings: The `second_` fields of `Sampling` that it reads.
         tokenizer_design: If set, a tokenizer must have this `design` or none, and fit exactly.
         opened_with: What opens it again beside its name, under the keys that pictures record.
         source_files: Its `weight_files`, which it keeps here under an adapter or a choice of EMA.
@@ -161,6 +164,10 @@ class Model(Stack):
     gpu_precision: str = "bf16"
     truncates_pixels: bool = False
     prompts_every_position: bool = False
+    reads_prompts: bool = True
+    keeps_tokens: bool = True
+    has_probabilities: bool = True
+    second_settings: tuple[str, ...] = ()
     tokenizer_design: str = ""
     unused_settings: tuple[str, ...] = ()
     opened_with: dict[str, Any] | None = None
@@ -196,6 +203,75 @@ class Model(Stack):
     @abstractmethod
     def condition(self, prompt: Prompt, negative: str | None, layout: Layout) -> Conditioning:
         """Check a prompt, cheaply. Raises `VargenError` if this model cannot take it."""
+
+    def choose_sampling(self, **changes: float | None) -> Sampling:
+        """Its defaults with the changes that are not None. Refuses one that it ignores."""
+        unread = {"second_guidance_scale", "second_temperature"} - {*self.second_settings}
+        if self.defaults.guidance_power is None:
+            unread.add("guidance_power")
+        for key, value in changes.items():
+            if value is not None and key in unread:
+                raise VargenError(f"{key} has no meaning for {self.name}. Omit it.")
+        sampling = self.defaults.updated(**changes)
+        for key in self.unused_settings:
+            if getattr(sampling, key) != getattr(self.defaults, key):
+                raise VargenError(f"{key} has no meaning for {self.name}. Omit it.")
+        return sampling
+
+    def check_inputs(self, given: ModelInputs) -> None:
+        """Refuse the arguments that are for another kind of model, before any is read."""
+        for key in ("video", "num_frames", "num_input_frames"):
+            if getattr(given, key) is not None:
+                raise VargenError(
+                    f"{self.name} draws images, so it takes no {key}. Omit it, or use cosmos-4b."
+                )
+
+    def prepare_inputs(
+        self, given: ModelInputs, device: torch.device
+    ) -> tuple[list[Tensor], Layout]:
+        """Each input's tokens [*layout.shape], `UNKNOWN` where it is to draw, and their layout."""
+        pictured = given.image is not None or given.mask_image is not None
+        if (pictured or given.known_tokens is not None) and not self.keeps_tokens:
+            raise VargenError(
+                f"{self.name} does not draw in raster order, so it cannot keep given tokens. "
+                "Omit image and known_tokens, or choose a raster model (`vargen models`)."
+            )
+        if given.known_tokens is not None:
+            if pictured:
+                raise VargenError("Pass either known_tokens or image, but not both.")
+            return known_grids(self, given.known_tokens, given.height, given.width)
+        layout = self.layout(given.height, given.width)
+        if not pictured:
+            return [], layout
+        return masked_grids(self, device, given.image, given.mask_image, layout), layout
+
+    def encode_inputs(self, given: ModelInputs, device: torch.device) -> Tensor:
+        """The tokens of the given images, [images, *layout.shape]."""
+        self.check_inputs(given)
+        layout, images = self.layout(given.height, given.width), list_images(given.image, "image")
+        return torch.stack([encode_image(self, device, read_image(x), layout) for x in images])
+
+    def describe_inputs(self, given: ModelInputs) -> dict[str, Any]:
+        """Where an image's known tokens came from, under the keys that pictures record."""
+        return {"input": "known_tokens" if given.image is None else "image"}
+
+    def check_tokens(self, tokens: Tensor) -> Tensor:
+        """A stack of images' tokens as its tokenizer takes them. Refuses any that it cannot."""
+        sides = ("frames", "rows", "columns")[-len(self.layout().shape) :]
+        return self._check_codes(tokens, tokens.ndim == 1 + len(sides), ", ".join(sides), 0)
+
+    def _check_codes(self, tokens: Tensor, shaped: bool, sides: object, least: int) -> Tensor:
+        if not shaped or tokens.is_floating_point() or not tokens.numel():
+            raise VargenError(
+                f"tokens must be whole numbers shaped [images, {sides}], "
+                f"not {tokens.dtype} {list(tokens.shape)}."
+            )
+        tokens = tokens.long()
+        if tokens.min() < least or tokens.max() >= self.code_count:
+            raise VargenError(
+                f"tokens must be from 0 to {self.code_count - 1}, the codes of {self.name}."
+            )
+        return tokens
 
     def image_prompt(
         self,

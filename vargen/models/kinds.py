@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from vargen.models.base import Conditioning, Embedder, Model, Stack
-from vargen.models.layout import Layout
+from vargen.models.layout import UNKNOWN, Layout
+from vargen.utils.errors import VargenError
 
 
 class QueryModel(Model):
@@ -21,6 +22,7 @@ class QueryModel(Model):
     """
 
     kind = "queries"
+    keeps_tokens = False
     grouping: tuple[int, int] = (20, 2)
 
     def guidance_weights(self, layout: Layout, scale: float, power: float | None = None) -> Tensor:
@@ -48,6 +50,7 @@ class SplitModel(Model):
     """Like a raster model, but its `splitter` draws each code in two parts."""
 
     kind = "split"
+    second_settings = ("second_guidance_scale", "second_temperature")
     splitter: Splitter
 
     @property
@@ -64,8 +67,13 @@ class ScaleModel(Model):
     """
 
     kind = "scales"
+    keeps_tokens = False
     companion: str | None = None
     handover: int = 8
+
+    def check_tokens(self, tokens: Tensor) -> Tensor:
+        length = self.layout().length  # a scale that is not yet drawn is `UNKNOWN`
+        return self._check_codes(tokens, tokens.shape[1:] == (length,), length, UNKNOWN)
 
 
 class Refiner(Stack):
@@ -95,6 +103,7 @@ class CoarseModel(Model):
     code, which stands for its cluster in previews and among neighbours.
     """
 
+    second_settings = ("second_temperature",)
     refiner: Refiner
 
     @property
@@ -141,6 +150,7 @@ class ContinuousModel(Model):
     """
 
     kind = "continuous"
+    keeps_tokens = has_probabilities = False
     unused_settings = ("top_k", "top_p", "guidance_interval")
     encoder: Stack
     channels: int
@@ -151,6 +161,15 @@ class ContinuousModel(Model):
     @property
     def code_parts(self) -> tuple[int, ...]:
         return (self.channels,)
+
+    def check_tokens(self, tokens: Tensor) -> Tensor:
+        shaped = tokens.ndim == 4 and tokens.numel() and tokens.shape[-1] == self.channels
+        if not (shaped and tokens.is_floating_point() and tokens.isfinite().all()):
+            raise VargenError(
+                f"tokens must be finite floats shaped [images, rows, columns, {self.channels}], "
+                f"not {tokens.dtype} {list(tokens.shape)}."
+            )
+        return tokens.float()
 
     @abstractmethod
     def head_weights(self) -> dict[str, Tensor]:

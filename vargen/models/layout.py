@@ -8,6 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+UNKNOWN = -1  # among known tokens, one that is to be drawn
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -59,6 +61,10 @@ class Layout:
         """A value for each token as a picture: [..., *shape] -> [..., rows, columns]."""
         return values
 
+    def to_layers(self, values: Tensor) -> list[Tensor]:
+        """One image's values as grids [rows, columns] that each cover it, coarse to fine."""
+        return [values]
+
 
 @dataclass(frozen=True)
 class ScaleLayout(Layout):
@@ -96,3 +102,7 @@ class ScaleLayout(Layout):
             scale = values[..., start : start + side * side]
             picture[..., :side, :side] = scale.unflatten(-1, (side, side))
         return picture
+
+    def to_layers(self, values: Tensor) -> list[Tensor]:
+        parts = values.split([side * side for side in self.sides])
+        return [part.view(side, side) for part, side in zip(parts, self.sides, strict=True)]

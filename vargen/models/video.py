@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vargen.models.base import Conditioning, Model, Prefix, Prompt
-from vargen.models.layout import Layout
+from vargen.models.inputs import ModelInputs, stacked_tokens
+from vargen.models.layout import UNKNOWN, Layout
+from vargen.models.video_inputs import encode_clips
 from vargen.tokenizers.base import ImageTokenizer, VideoTokenizer
 from vargen.utils.errors import VargenError
 from vargen.utils.limits import MAX_CLIP_FRAMES, MAX_CLIP_SIDE, MAX_CLIP_TOKENS
@@ -60,6 +64,7 @@ class VideoModel(Model):
     frame_scale: int
     input_frames: int
     examples = (NO_PROMPT,)
+    reads_prompts = False
     unused_settings = ("guidance_scale", "guidance_interval")
 
     def condition(self, prompt: Prompt, negative: str | None, layout: Layout) -> Conditioning:
@@ -70,6 +75,48 @@ class VideoModel(Model):
             )
         nothing = Prefix(torch.zeros(0, self.core.width), torch.zeros(0, dtype=torch.int64), 0)
         return Conditioning(0, lambda: (nothing, nothing))
+
+    def check_inputs(self, given: ModelInputs) -> None:
+        for prompt in (given.prompt, given.prompt_embeds, given.negative_prompt, given.image_task):
+            self.condition(NO_PROMPT if prompt is None else prompt, None, self.layout())
+
+    def prepare_inputs(
+        self, given: ModelInputs, device: torch.device
+    ) -> tuple[list[Tensor], Layout]:
+        if sum(x is not None for x in (given.image, given.video, given.known_tokens)) != 1:
+            raise VargenError(
+                f"{self.name} continues a clip. Give one of image (--image), video (--video) and "
+                "known_tokens."
+            )
+        if given.mask_image is not None:
+            raise VargenError(f"{self.name} takes no mask. Omit it, or put -1 in known_tokens.")
+        count = self._given_frames(given)
+        if given.known_tokens is not None:
+            grids, layout = self._known_clips(given)
+            self.check_size(layout)
+            return list(grids), layout
+        layout = self.layout(given.height, given.width, given.num_frames)
+        missing = layout.frames - self.token_frames("num_input_frames", count)
+        if missing < 1:
+            raise VargenError(
+                f"The clip has {self.size_of(layout)['num_frames']} frames, and {count} are given, "
+                "so none is left to draw. Raise num_frames, which counts the given ones too."
+            )
+        self.check_size(layout)
+        starts = encode_clips(self, device, given.image, given.video, count, layout)
+        return list(F.pad(starts, (0, 0, 0, 0, 0, missing), value=UNKNOWN)), layout
+
+    def encode_inputs(self, given: ModelInputs, device: torch.device) -> Tensor:
+        if (given.image is None) == (given.video is None):
+            raise VargenError("Pass either image or video, but not both.")
+        count = self._given_frames(given)
+        layout = self.layout(given.height, given.width, count)
+        return encode_clips(self, device, given.image, given.video, count, layout)
+
+    def describe_inputs(self, given: ModelInputs) -> dict[str, Any]:
+        if given.video is None:
+            return super().describe_inputs(given)
+        return {"input": "video", "num_input_frames": self._given_frames(given)}
 
     def layout(
         self, height: int | None = None, width: int | None = None, num_frames: int | None = None
@@ -114,3 +161,29 @@ class VideoModel(Model):
                 f"{name} must be a multiple of {self.scale}, not {pixels}. Use {pixels - spare}."
             )
         return pixels // self.scale
+
+    def _given_frames(self, given: ModelInputs) -> int:
+        """How many frames of pixels a clip starts from."""
+        asked = given.num_input_frames
+        if given.video is None and asked is not None:
+            raise VargenError("num_input_frames says how much of a video is used. Omit it.")
+        count = 1 if given.video is None else self.input_frames if asked is None else asked
+        self.token_frames("num_input_frames", count)
+        return int(count)
+
+    def _known_clips(self, given: ModelInputs) -> tuple[Tensor, VideoLayout]:
+        grids = stacked_tokens(self, given.known_tokens)
+        layout = VideoLayout.of(*grids.shape[1:])
+        for key, own in self.size_of(layout).items():
+            if getattr(given, key) not in (None, own):
+                raise VargenError(
+                    f"known_tokens of {list(layout.shape)} make a clip with {key}={own}, not "
+                    f"{getattr(given, key)}. Give the whole grid, with -1 where tokens are to be "
+                    "drawn."
+                )
+        if (grids[:, 0, 0, 0] == UNKNOWN).any():
+            raise VargenError(
+                f"{self.name} has no start token, so it cannot draw a clip's first token. Give "
+                "at least the first frame in known_tokens."
+            )
+        return grids, layout

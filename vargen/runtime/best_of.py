@@ -12,7 +12,6 @@ from PIL import Image
 
 from vargen.engine.loaded_model import LoadedModel, PerModel
 from vargen.engine.teacher import check_has_probabilities
-from vargen.models.video import VideoModel
 from vargen.runtime.call import Call
 from vargen.runtime.outputs import Generated
 from vargen.runtime.progress import Finished
@@ -31,7 +30,7 @@ def load_scorer(scorer: str | Scorer | None, network: LoadedModel) -> Scorer | N
         return None
     if callable(scorer):
         return scorer
-    if isinstance(network.model, VideoModel):
+    if not network.model.reads_prompts:
         raise VargenError(f"A clip has no prompt to score it by. Use {LIKELIHOOD}, or a function.")
     from vargen.metrics import PROMPT_SCORERS, load_prompt_scorer
 

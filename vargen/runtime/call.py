@@ -14,10 +14,10 @@ from vargen import __version__
 from vargen.acceleration.decoder import Job
 from vargen.engine.teacher import check_has_probabilities
 from vargen.models.base import Conditioning, Model, Prompt
+from vargen.models.inputs import ModelInputs, list_images
 from vargen.models.layout import Layout
-from vargen.models.video import NO_PROMPT, VideoModel
+from vargen.models.video import NO_PROMPT
 from vargen.png import Settings
-from vargen.runtime import image_inputs, video_inputs
 from vargen.runtime import requests as request
 from vargen.runtime.likelihood import token_logprobs
 from vargen.runtime.loaded_method import LoadedMethod
@@ -30,15 +30,13 @@ from vargen.utils.sampling import Sampling, check_number
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Arguments:
+@dataclass(frozen=True, kw_only=True)
+class Arguments(ModelInputs):
     """What may differ from one image to the next; see `VargenPipeline.stream`."""
 
-    prompt: Any = None
     seed: Any = None
     generator: Any = None
     num_images_per_prompt: Any = 1
-    negative_prompt: Any = None
     guidance_scale: Any = None
     temperature: Any = None
     top_k: Any = None
@@ -47,17 +45,6 @@ class Arguments:
     guidance_power: Any = None
     second_guidance_scale: Any = None
     second_temperature: Any = None
-    height: int | None = None
-    width: int | None = None
-    prompt_embeds: Tensor | None = None
-    prompt_attention_mask: Tensor | None = None
-    image: Any = None
-    mask_image: Any = None
-    image_task: str | None = None
-    known_tokens: Any = None
-    video: Any = None
-    num_frames: int | None = None
-    num_input_frames: int | None = None
     output_type: str = "pil"
     output_logprobs: bool = False
 
@@ -79,16 +66,20 @@ class Call:
         check_output_type(arguments.output_type)
         if arguments.output_logprobs:
             check_has_probabilities(model)
-        prompts = self._list_prompts()
+        model.check_inputs(arguments)
+        prompts: list[Prompt] = [NO_PROMPT]
+        if model.reads_prompts:
+            embeds, mask = arguments.prompt_embeds, arguments.prompt_attention_mask
+            prompts = request.list_prompts(arguments.prompt, embeds, mask)
         images = request.count_images(len(prompts), arguments.num_images_per_prompt)
         self.layout: Layout
         self.grids: list[Tensor] = []
         self.top = 0  # the row of pixels at which a result starts
         if arguments.image_task is None:
             with loaded.network.computing():
-                self._read_inputs()
-        clips = isinstance(model, VideoModel)  # each input stands for a prompt
-        if len(prompts) == 1 and (len(self.grids) not in (0, 1, images) or clips):
+                self.grids, self.layout = model.prepare_inputs(arguments, loaded.network.device)
+        several = len(self.grids) not in (0, 1, images) or not model.reads_prompts
+        if len(prompts) == 1 and several:
             prompts *= len(self.grids)
             images = request.count_images(len(prompts), arguments.num_images_per_prompt)
         if len(self.grids) not in (0, 1, len(prompts), images):
@@ -115,44 +106,13 @@ class Call:
         if arguments.output_type != "tokens":
             _ = model.tokenizer  # if it is missing, say so before the long part
 
-    def _list_prompts(self) -> list[Prompt]:
-        given, model = self.arguments, self.loaded.network.model
-        if isinstance(model, VideoModel):
-            return video_inputs.no_prompts(model, given)
-        frames = {"num_frames": given.num_frames, "num_input_frames": given.num_input_frames}
-        video_inputs.refuse_for_images(model, video=given.video, **frames)
-        return request.list_prompts(given.prompt, given.prompt_embeds, given.prompt_attention_mask)
-
-    def _read_inputs(self) -> None:
-        given, network = self.arguments, self.loaded.network
-        model, pictured = network.model, given.image is not None or given.mask_image is not None
-        if isinstance(model, VideoModel):
-            self.grids, self.layout = video_inputs.clip_grids(model, network.device, given)
-            return
-        if (pictured or given.known_tokens is not None) and model.kind not in ("raster", "split"):
-            raise VargenError(
-                f"{model.name} does not draw in raster order, so it cannot keep given tokens. "
-                "Omit image and known_tokens, or choose a raster model (`vargen models`)."
-            )
-        if given.known_tokens is None:
-            self.layout = model.layout(given.height, given.width)
-            if pictured:
-                mask = given.mask_image
-                self.grids = image_inputs.masked_grids(network, given.image, mask, self.layout)
-            return
-        if pictured:
-            raise VargenError("Pass either known_tokens or image, but not both.")
-        self.grids, self.layout = image_inputs.known_grids(
-            model, given.known_tokens, given.height, given.width
-        )
-
     def _read_image_prompts(self, task: str) -> None:
         given, model = self.arguments, self.loaded.network.model
         if given.mask_image is not None or given.known_tokens is not None or self.loaded.drafter:
             raise VargenError(
                 "image_task goes with no mask, known_tokens or second model. Omit it."
             )
-        images = [None] if given.image is None else image_inputs.list_images(given.image, "image")
+        images = [None] if given.image is None else list_images(given.image, "image")
         if len(images) not in (1, len(self.pairs)):
             raise VargenError("With image_task, give one image, or one for each prompt.")
         made = [
@@ -208,11 +168,8 @@ class Call:
         inputs["height"] //= panels
         if self.grids:
             codes = self._own(self.grids, index).numpy().astype("<i8").tobytes()
-            inputs["input"] = "known_tokens" if given.image is None else "image"
+            inputs |= network.model.describe_inputs(given)
             inputs["input_digest"] = hashlib.sha256(codes).hexdigest()[:16]
-        if given.video is not None and isinstance(model := network.model, VideoModel):
-            count = video_inputs.input_frames(model, given.video, given.num_input_frames)
-            inputs |= {"input": "video", "num_input_frames": count}
         return Settings(
             **loaded.source,
             **vars(self._own(self.samplings, index)),

@@ -13,7 +13,6 @@ from torch import Tensor
 from vargen.engine.loaded_model import LoadedModel, device_memory
 from vargen.engine.noise import MAX_SEED
 from vargen.models.base import Model, Prompt
-from vargen.models.kinds import CoarseModel, ContinuousModel
 from vargen.models.layout import Layout
 from vargen.utils.errors import UnknownArgument, VargenError, nearest, quoted
 from vargen.utils.limits import MAX_BATCH, MAX_IMAGES, MAX_PROMPT_CHARACTERS
@@ -140,21 +139,6 @@ def _seed_from(generator: Any) -> int:
     return int(torch.randint(2**31, (), generator=generator, device=generator.device))
 
 
-def choose_sampling(model: Model, **changes: float | None) -> Sampling:
-    """The model's defaults with the changes that are not None. Refuses one that it ignores."""
-    read = {"guidance_power": model.defaults.guidance_power is not None}
-    read |= dict.fromkeys(("second_guidance_scale", "second_temperature"), model.kind == "split")
-    read["second_temperature"] |= isinstance(model, CoarseModel)
-    for key, value in changes.items():
-        if value is not None and not read.get(key, True):
-            raise VargenError(f"{key} has no meaning for {model.name}. Omit it.")
-    sampling = model.defaults.updated(**changes)
-    for key in model.unused_settings:
-        if getattr(sampling, key) != getattr(model.defaults, key):
-            raise VargenError(f"{key} has no meaning for {model.name}. Omit it.")
-    return sampling
-
-
 def list_samplings(model: Model, count: int, changes: Mapping[str, Any]) -> list[Sampling]:
     """The settings of each of `count` prompts. A change is one value, or a list of one each."""
     plain = {key: x.tolist() if hasattr(x, "tolist") else x for key, x in changes.items()}
@@ -166,9 +150,9 @@ def list_samplings(model: Model, count: int, changes: Mapping[str, Any]) -> list
                 "Give one number, or one for each prompt."
             )
     if not lists:
-        return [choose_sampling(model, **plain)] * count
+        return [model.choose_sampling(**plain)] * count
     return [
-        choose_sampling(model, **plain | dict(zip(lists, values, strict=True)))
+        model.choose_sampling(**plain | dict(zip(lists, values, strict=True)))
         for values in zip(*lists.values(), strict=True)
     ]
 
@@ -198,34 +182,6 @@ def check_drafter(model: Model, other: Model, layout: Layout) -> None:
         )
     if other.layout(**other.size_of(layout)) != layout:
         raise VargenError(f"{other.name} lays out its tokens unlike {model.name}. {fix}")
-
-
-def check_tokens(model: Model, tokens: Any) -> Tensor:
-    """Tokens that a model's tokenizer can decode, as int64; or as float32 if they are vectors."""
-    if isinstance(model, ContinuousModel):
-        tokens = torch.as_tensor(tokens, device="cpu")
-        shaped = tokens.ndim == 4 and tokens.numel() and tokens.shape[-1] == model.channels
-        if not (shaped and tokens.is_floating_point() and tokens.isfinite().all()):
-            raise VargenError(
-                f"tokens must be finite floats shaped [images, rows, columns, {model.channels}], "
-                f"not {tokens.dtype} {list(tokens.shape)}."
-            )
-        return tokens.float()
-    tokens, scales = torch.as_tensor(tokens, device="cpu"), model.kind == "scales"
-    own = model.layout().shape
-    shaped = tokens.shape[1:] == own if scales else tokens.ndim == 1 + len(own)
-    if not shaped or tokens.is_floating_point() or not tokens.numel():
-        sides = model.layout().length if scales else "frames, " * (len(own) == 3) + "rows, columns"
-        raise VargenError(
-            f"tokens must be whole numbers shaped [images, {sides}], "
-            f"not {tokens.dtype} {list(tokens.shape)}."
-        )
-    tokens = tokens.long()
-    if tokens.min() < -scales or tokens.max() >= model.code_count:  # -1: a scale not yet drawn
-        raise VargenError(
-            f"tokens must be from 0 to {model.code_count - 1}, the codes of {model.name}."
-        )
-    return tokens
 
 
 def prefix_slots(length: int, device: torch.device) -> int:

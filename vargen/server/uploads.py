@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from vargen.runtime.image_inputs import ASPECT_TOLERANCE
+from vargen.models.inputs import ASPECT_TOLERANCE
 from vargen.server.errors import blaming, invalid
 from vargen.server.served_model import Size
 from vargen.utils.images import decode_image, read_image, read_mask

@@ -22,7 +22,6 @@ from vargen.models.conditioning.classes import ClassModel
 from vargen.models.drafters.folder import Target, fingerprint, save_drafter
 from vargen.models.drafters.head import Head
 from vargen.models.drafters.lookup import LookupConfig
-from vargen.models.video import VideoModel
 from vargen.pipeline import VargenPipeline
 from vargen.runtime import requests
 from vargen.runtime.call import Arguments, Call
@@ -90,13 +89,14 @@ class DrafterRun:
                 f"{model.name} does not draw whole tokens one after another, so it cannot have a "
                 "drafter. Choose a raster model, such as mini or janus-pro-1b."
             )
-        if isinstance(model, VideoModel):
+        if not model.reads_prompts:
             raise VargenError(
                 f"A drafter learns from images drawn for prompts, and {model.name} only continues "
                 "clips. Use Jacobi drafts, as in mc-sjd:init=repeat-frame."
             )
         self.prompts, self.held_out = split_prompts(model, prompts, seed)
-        arguments = Arguments(self.prompts + self.held_out, 0, output_type="tokens", **options)
+        every = self.prompts + self.held_out
+        arguments = Arguments(prompt=every, seed=0, output_type="tokens", **options)
         self.call = call = Call(pipe.load_method("ar"), arguments)
         self.target = Target.of(model)
         self.settings = {

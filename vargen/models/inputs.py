@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,14 +12,33 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from vargen.engine.loaded_model import LoadedModel
-from vargen.engine.sampler import UNKNOWN
-from vargen.models.base import Model
-from vargen.models.layout import Layout
+from vargen.models.layout import UNKNOWN, Layout
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.images import decode_image, read_image, read_mask
 
+if TYPE_CHECKING:
+    from vargen.models.base import Model
+
 ASPECT_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInputs:
+    """The arguments of a call that a model reads, unchecked; see `VargenPipeline.stream`."""
+
+    prompt: Any = None
+    negative_prompt: Any = None
+    prompt_embeds: Tensor | None = None
+    prompt_attention_mask: Tensor | None = None
+    height: int | None = None
+    width: int | None = None
+    image: Any = None
+    mask_image: Any = None
+    image_task: str | None = None
+    known_tokens: Any = None
+    video: Any = None
+    num_frames: int | None = None
+    num_input_frames: int | None = None
 
 
 def list_images(given: Any, name: str) -> list[Any]:
@@ -46,15 +66,14 @@ def list_images(given: Any, name: str) -> list[Any]:
     return [Image.fromarray(levels[..., 0] if levels.shape[2:] == (1,) else levels)]
 
 
-def encode(network: LoadedModel, image: Image.Image, layout: Layout) -> Tensor:
+def encode_image(model: Model, device: torch.device, image: Image.Image, layout: Layout) -> Tensor:
     """An RGB image, scaled to cover the layout and cropped to it, as tokens [*layout.shape]."""
-    model = network.model
     size = (layout.columns * model.scale, layout.rows * model.scale)
     warn_of_crop(image, size)
     fitted = np.array(ImageOps.fit(image, size, Image.Resampling.BICUBIC))
     pixels = torch.from_numpy(fitted).permute(2, 0, 1)[None].float() / 127.5 - 1
     with torch.no_grad():
-        return model.tokenizer.to(network.device).encode(pixels.to(network.device))[0].cpu()
+        return model.tokenizer.to(device).encode(pixels.to(device))[0].cpu()
 
 
 def warn_of_crop(image: Image.Image, size: tuple[int, int]) -> None:
@@ -68,7 +87,9 @@ def warn_of_crop(image: Image.Image, size: tuple[int, int]) -> None:
         )
 
 
-def masked_grids(network: LoadedModel, image: Any, mask: Any, layout: Layout) -> list[Tensor]:
+def masked_grids(
+    model: Model, device: torch.device, image: Any, mask: Any, layout: Layout
+) -> list[Tensor]:
     """Each image's tokens, with `UNKNOWN` in every cell that its mask touches."""
     if image is None:
         raise VargenError("mask_image says which part of an image to redraw. Pass image too.")
@@ -77,7 +98,7 @@ def masked_grids(network: LoadedModel, image: Any, mask: Any, layout: Layout) ->
     masks = masks or [*map(_holes, images)]
     if len(images) != len(masks) and 1 not in (len(images), len(masks)):
         raise VargenError(f"There are {len(masks)} masks for {len(images)} images. Give one each.")
-    cells = [_touched_cells(one, layout, network.model.scale) for one in masks]
+    cells = [_touched_cells(one, layout, model.scale) for one in masks]
     pairs = [(i % len(images), i % len(masks)) for i in range(max(len(images), len(masks)))]
     for one, other in ((images[i], masks[j]) for i, j in pairs):
         if not _same_proportions(one.size, other.size):
@@ -85,7 +106,7 @@ def masked_grids(network: LoadedModel, image: Any, mask: Any, layout: Layout) ->
                 f"The mask is {other.width}x{other.height} and the image {one.width}x{one.height}. "
                 "Give them the same proportions."
             )
-    grids = [encode(network, read_image(one), layout) for one in images]
+    grids = [encode_image(model, device, read_image(one), layout) for one in images]
     return [grids[i].masked_fill(cells[j], UNKNOWN) for i, j in pairs]
 
 
