@@ -202,7 +202,7 @@ class DrafterRun:
         before, first = self.spent, self.store.drawn
         jobs = [
             replace(
-                self.call.request(index % len(self.prompts), 0).job,
+                self.call.job(index % len(self.prompts)),
                 seed=((self.seed << 32) + 2**31 + index) % FIRST_SEED,
             )
             for index in range(first, first + source.recorder.setup.batch_size)
