@@ -107,14 +107,17 @@ class Scheduler:
         """Drop a request, waiting or running. False if it has left already, or never was."""
         return self._loop.abort(ticket) or self._outcomes.pop(ticket, None) is not None
 
-    def step(self) -> list[Generated]:
+    def step(self, seconds: float = 0.0) -> list[Generated]:
         """Admit what fits, and take one step. Returns the images that finished, by ticket `index`.
+
+        Args:
+            seconds: Go on stepping for this long, unless an image finishes first.
 
         Raises:
             RequestError: If a request has failed, and left. Go on stepping for the others.
         """
         if not self._outcomes:
-            self._outcomes.update(self._loop.step())
+            self._outcomes.update(self._loop.step(seconds))
         results = []
         for ticket, outcome in self._outcomes.items():
             if isinstance(outcome, Exception):

@@ -20,6 +20,9 @@ from vargen.runtime.outputs import Generated
 from vargen.scheduler import Scheduler
 from vargen.utils.errors import RequestError, VargenError, VargenWarning
 
+# A small model's steps are so short that looking after the queue between each two would slow it.
+TIME_SLICE = 0.002
+
 T = TypeVar("T")
 
 
@@ -267,7 +270,8 @@ class Worker:
                 if submission.results[index].done():
                     scheduler.abort(ticket)
                     del owners[ticket]
-            for result in scheduler.step():
+            watched = any(submission.watch for submission, _ in owners.values())
+            for result in scheduler.step(0 if watched else TIME_SLICE):
                 submission, index = owners.pop(result.index)
                 _settle(submission.results[index].set_result, result)
             _show(batch)

@@ -33,12 +33,12 @@ class HeldScheduler(Scheduler):
         super().__init__(pipe, *arguments)
         self.free = getattr(pipe, "free", None)
 
-    def step(self):
+    def step(self, seconds):
         if self.free and len(self.progress.indices) == len(self) > 0:
             halfway = (self.progress.settled > 0).flatten(1).float().mean(1).min() >= 0.5
             if halfway and not self.free.wait(0.02):
                 return []
-        return super().step()
+        return super().step(0)
 
 
 def holding():

@@ -217,3 +217,14 @@ def test_another_size_waits_its_turn_and_one_that_the_method_refuses_is_refused_
     for height in (4, 3, 4):
         scheduler.add("a", height=height)
     assert [len(result.tokens) for result in drain(scheduler)[0].values()] == [4, 3, 4]
+
+
+def test_a_step_with_time_to_spare_runs_on_until_an_image_finishes():
+    pipe = toy()
+    scheduler = Scheduler(pipe, "ar", batch_size=1)
+    tickets = [scheduler.add("abc", seed=seed) for seed in range(2)]
+    assert scheduler.step() == [] and scheduler.progress.step == 1
+    for seed, ticket in enumerate(tickets):
+        (result,) = scheduler.step(seconds=float("inf"))
+        assert result.index == ticket
+        assert result.tokens.equal(pipe("abc", seed=seed, method="ar").tokens[0])

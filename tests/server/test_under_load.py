@@ -25,7 +25,7 @@ def server(mini):
 def gate(monkeypatch):
     """While it is shut, steps do nothing."""
     opened, step = threading.Event(), Scheduler.step
-    monkeypatch.setattr(Scheduler, "step", lambda self: step(self) if opened.wait(0.005) else [])
+    monkeypatch.setattr(Scheduler, "step", lambda *args: step(*args) if opened.wait(0.005) else [])
     yield opened
     opened.set()
 

@@ -108,17 +108,18 @@ class Loop:
         lanes = {lane: request.ticket for lane, request in self.running.items()}
         return Progress(self._steps, self._finished, self._open().decoder, lanes, self._share)
 
-    def step(self, until_finished: bool = False) -> Iterator[tuple[int, Generated | Exception]]:
-        """Fill the free lanes, and take one step, or as many as it takes for an image to finish.
+    def step(self, seconds: float = 0.0) -> Iterator[tuple[int, Generated | Exception]]:
+        """Fill the free lanes, and take a step; then more for `seconds`, unless an image finishes.
 
         Returns:
             The requests that have left, by ticket: the results, each decoded as it is read, and
             then the errors. Read them all.
         """
-        self._paused += time.perf_counter() - self._left
+        now = time.perf_counter()
+        self._paused += now - self._left
         before, ended = self._steps, []
         try:
-            ended = self._within_memory(self._advance, until_finished)
+            ended = self._within_memory(self._advance, now + seconds)
         except FaultyMethod as error:
             self._recover(VargenError(f"The method {self.method.name} is faulty: {error}"), error)
         except Exception as error:
@@ -183,7 +184,7 @@ class Loop:
             self.idle.keep((self.method, self.setup), self._stepper)
         self._stepper = None
 
-    def _advance(self, until_finished: bool) -> list[int]:
+    def _advance(self, until: float) -> list[int]:
         """Returns the lanes whose images are finished or overdue."""
         with torch.inference_mode(), self.setup.network.computing():
             if not self._until_poll and self.waiting and self._admit() and (ended := self._poll()):
@@ -205,8 +206,9 @@ class Loop:
                 self._steps += 1
                 self._until_poll -= 1
                 ended = [] if self._until_poll else self._poll()
-                decoder.step_seconds += time.perf_counter() - start  # a GPU's steps end at the poll
-                if ended or not until_finished:
+                end = time.perf_counter()  # a GPU's steps end only at the poll
+                decoder.step_seconds += end - start
+                if ended or end >= until:
                     return ended
 
     def _poll(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -39,7 +40,7 @@ def stream_call(
                     loop.add(request)
                 if not loop:
                     break
-                for _, outcome in loop.step(until_finished=on_step is None):
+                for _, outcome in loop.step(0 if on_step else math.inf):
                     if isinstance(outcome, Exception):
                         raise outcome
                     yield outcome
