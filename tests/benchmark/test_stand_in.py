@@ -121,6 +121,20 @@ def test_every_record_says_whose_cost_and_whose_acceptance_it_has(vargen):
     assert {(r["cost_of"], r["acceptance_of"]) for r in rows} == {("Tiny-GPT", "mini-photo")}
 
 
+def test_with_wait_a_trial_comes_first_and_the_timing_only_after_a_line(vargen, monkeypatch):
+    events = []
+
+    def time_images(pipe, methods, batches, rounds, on_call):
+        events.append(rounds)
+        yield {"kind": "image", "method": "ar", "rounds": rounds}
+
+    monkeypatch.setattr(images, "time_images", time_images)
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(readline=lambda: events.append("line")))
+    ready, timed = map(json.loads, vargen(*TINY, "--wait", "--json").lines)
+    assert events == [1, "line", 3]
+    assert (ready["kind"], timed["rounds"]) == ("ready", 3)
+
+
 def test_the_table_says_what_cannot_be_compared(vargen):
     out = vargen(*TINY, "--method", "sjd:window=2,init=random", "--rounds", 1).out
     assert "the cost of Tiny-GPT, the acceptance of mini-photo" in out

@@ -60,6 +60,15 @@ def test_a_fault_in_the_cpu_kernel_fails_and_no_report_is_overwritten(vargen, qu
     assert "is in use" in vargen("doctor", "-o", "vargen-doctor", status=2).err
 
 
+def test_it_examines_an_alias_s_shape_with_random_weights(vargen, quick, monkeypatch):
+    twins = {"rar-b": Toy(3, 4, vocab=40)}
+    twins["rar-b"].name = "the twin"
+    monkeypatch.setattr("vargen.models.loading.random_model", twins.get)
+    vargen("doctor", "-m", "rar-b", "--random-weights", "--device", "cpu", "--precision", "fp32")
+    assert "the twin on cpu" in Path("vargen-doctor/report.md").read_text()
+    assert "needs --model" in vargen("doctor", "--random-weights", status=2).err
+
+
 @pytest.mark.slow
 def test_a_fault_in_a_triton_kernel_fails(monkeypatch):
     from triton_kit import DEVICE

@@ -1,10 +1,13 @@
 import json
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from conformance import synthetic
 from family_kit import CASES, read_case, save_case, save_t5
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vargen import VargenError, VargenWarning
 from vargen.models.conditioning.caption_cleaning import clean_caption
@@ -16,6 +19,19 @@ CAPTIONS = json.loads((CASES / "llamagen_captions.json").read_text(encoding="utf
 
 def test_captions_are_cleaned_as_in_training():
     assert [[raw, clean_caption(raw)] for raw, _ in CAPTIONS] == CAPTIONS
+
+
+def test_plain_captions_need_neither_ftfy_nor_beautiful_soup(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ftfy", None)
+    monkeypatch.setitem(sys.modules, "bs4", None)
+    assert clean_caption("A red fox, asleep") == "a red fox, asleep"
+
+
+@given(st.text(st.characters(min_codepoint=32, max_codepoint=126, exclude_characters="&")))
+def test_ftfy_would_leave_plain_text_as_it_is(text):
+    import ftfy
+
+    assert ftfy.fix_text(text) == text
 
 
 def test_markup_that_the_html_parser_rejects_is_still_cleaned():

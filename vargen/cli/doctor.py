@@ -25,6 +25,7 @@ def doctor(
         typer.Option("--output", "-o", help=f"A folder for the report. Default: a new {FOLDER}."),
     ] = None,
     overwrite: options.Overwrite = False,
+    random_weights: options.RandomWeights = False,
     as_json: options.Json = False,
     **arguments: Any,
 ) -> None:
@@ -47,7 +48,10 @@ def doctor(
     # Without the model, or on a Mac `mini` would take the CPU and leave the GPU unchecked.
     device = device_for(*(given.get(key, "auto") for key in ("device", "precision", "backend")))
     placed: dict[str, Any] = given | {"device": device}
-    pipe = VargenPipeline.from_pretrained(source, **placed)  # no weights are read yet
+    if random_weights:
+        pipe = options.random_pipeline(arguments | placed)
+    else:
+        pipe = VargenPipeline.from_pretrained(source, **placed)  # no weights are read yet
     options.refuse_video_model(arguments, pipe)
     asked = (given.get(key, "auto") for key in ("backend", "precision"))
     examination = Examination(pipe.model, pipe.device, *asked)

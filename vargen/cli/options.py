@@ -38,6 +38,9 @@ Column = Annotated[str | None, typer.Option(help="The prompt file's column, if i
 BatchSize = Annotated[int | None, typer.Option(help="Images in flight at once.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
 Video = Annotated[Path | None, typer.Option(help="For a video model: continue this one's end.")]
+RandomWeights = Annotated[
+    bool, typer.Option("--random-weights", help="Use the alias's shape; download nothing.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 
 MODEL: dict[str, Any] = {
@@ -164,3 +167,13 @@ def open_pipeline(arguments: dict[str, Any], clips: bool = False) -> VargenPipel
     if not clips:
         refuse_video_model(arguments, pipe)
     return pipe
+
+
+def random_pipeline(arguments: dict[str, Any]) -> VargenPipeline:
+    """The pipeline that `--random-weights` asks for."""
+    from vargen.models.loading import random_model
+    from vargen.pipeline import VargenPipeline
+
+    if arguments["model"] is None or given(arguments, OPENING):
+        raise VargenError("--random-weights needs --model with an alias, which settles the shape.")
+    return VargenPipeline(random_model(arguments["model"]), **pipeline_options(arguments))

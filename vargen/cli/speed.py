@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,6 +20,7 @@ from vargen.utils.limits import MAX_BATCH
 from vargen.utils.sampling import check_number
 
 if TYPE_CHECKING:
+    from vargen.benchmark.speed.images import Record
     from vargen.benchmark.speed.measure import SpeedPlan
     from vargen.pipeline import VargenPipeline
 
@@ -35,9 +38,7 @@ def speed(
             "xl (LlamaGen-XL) or 1b (Janus-Pro-1B).",
         ),
     ] = None,
-    random_weights: Annotated[
-        bool, typer.Option("--random-weights", help="Use the alias's shape; download nothing.")
-    ] = False,
+    random_weights: options.RandomWeights = False,
     window: Annotated[
         list[int] | None, typer.Option(help="Tokens a step; repeatable. Default: 2, 4, 8, 16, 32.")
     ] = None,
@@ -61,6 +62,9 @@ def speed(
     counts: Annotated[
         bool, typer.Option("--counts", help="Only count a GPU step's launches and bytes.")
     ] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Load and compile, then wait for Enter before timing.")
+    ] = False,
     as_json: options.Json = False,
     **arguments: Any,
 ) -> None:
@@ -68,8 +72,6 @@ def speed(
     from vargen.acceleration import parse_method
     from vargen.acceleration.methods import MAX_WINDOW
     from vargen.benchmark.speed.measure import SpeedPlan, SpeedRun
-    from vargen.models.loading import random_model
-    from vargen.pipeline import VargenPipeline
 
     if rounds is None:
         rounds = 1 if stand_in is None else STAND_IN_ROUNDS
@@ -92,14 +94,9 @@ def speed(
                 "on a model of its own. Omit one of them."
             )
         plan = replace(plan, batches=plan.batches if batch else [1])
-        return _time_stand_in(stand_in, plan, options.pipeline_options(arguments), as_json)
+        return _time_stand_in(stand_in, plan, options.pipeline_options(arguments), wait, as_json)
     if random_weights:
-        model = arguments["model"]
-        if model is None or options.given(arguments, options.OPENING):
-            raise VargenError(
-                "--random-weights needs --model with an alias, which settles the shape."
-            )
-        pipe = VargenPipeline(random_model(model), **options.pipeline_options(arguments))
+        pipe = options.random_pipeline(arguments)
     else:
         pipe = options.open_pipeline(arguments, clips=True)
     start = options.given({"video": video, "image": image}, ("video", "image"))
@@ -116,8 +113,10 @@ def speed(
     if counts:
         return _print_counts(() if as_json else counted)
     found = defaultdict(list)
+    run = SpeedRun(pipe, plan)
+    records = chain(run.loading(), _when_told(wait, run.timings, plan, pipe))
     with progress_bars() as bars:
-        for record in bars.track(SpeedRun(pipe, plan).records(), description="Measuring"):
+        for record in bars.track(records, description="Measuring"):
             if random_weights:
                 record.pop("steps", None)
             found[record["kind"]].append(record)
@@ -146,7 +145,27 @@ def _context(pipe: VargenPipeline) -> dict[str, Any]:
     }
 
 
-def _time_stand_in(size: str, plan: SpeedPlan, placing: dict[str, Any], as_json: bool) -> None:
+def _when_told(
+    wait: bool,
+    measure: Callable[[SpeedPlan], Iterator[Record]],
+    plan: SpeedPlan,
+    pipe: VargenPipeline,
+) -> Iterator[Record]:
+    """With `wait`, several commands can get ready side by side, and then be timed one by one."""
+    from vargen.utils.devices import free_memory
+
+    if wait:
+        list(measure(replace(plan, budget=0, rounds=1, peer=False)))
+        free_memory(pipe.device)
+        yield {"kind": "ready"}
+        say("Ready. Enter starts the timing.")
+        sys.stdin.readline()
+    yield from measure(plan)
+
+
+def _time_stand_in(
+    size: str, plan: SpeedPlan, placing: dict[str, Any], wait: bool, as_json: bool
+) -> None:
     from vargen.benchmark.speed.images import time_images
     from vargen.benchmark.speed.stand_in import SOURCE, StandIn
     from vargen.pipeline import VargenPipeline
@@ -158,15 +177,20 @@ def _time_stand_in(size: str, plan: SpeedPlan, placing: dict[str, Any], as_json:
     origins = {"cost_of": model.size.cost_of, "acceptance_of": SOURCE}
     rows = []
     with progress_bars() as bars:
-        advance = partial(bars.advance, bars.add_task("Measuring", total=1))
-        for row in time_images(pipe, methods, plan.batches, plan.rounds, on_call=advance):
+
+        def measure(plan: SpeedPlan) -> Iterator[Record]:
+            advance = partial(bars.advance, bars.add_task("Measuring", total=1))
+            for row in time_images(pipe, methods, plan.batches, plan.rounds, on_call=advance):
+                yield row | {"caveat": caveats.get(row["method"])}
+
+        for row in _when_told(wait, measure, plan, pipe):
             rows.append(row)
             if as_json:
-                print_json(_context(pipe) | origins | row | {"caveat": caveats.get(row["method"])})
+                print_json(_context(pipe) | origins | row)
     if as_json:
         return
     show(TITLE.format(**_context(pipe)))
-    _print_images(rows)
+    _print_images([row for row in rows if row["kind"] == "image"])
     show(
         f"The seconds are measured, and a step costs what one of {model.size.cost_of} does. The "
         f"steps are {SOURCE}'s: they do not tell how many drafts {model.size.cost_of} accepts."
@@ -175,7 +199,7 @@ def _time_stand_in(size: str, plan: SpeedPlan, placing: dict[str, Any], as_json:
         show(f"{', '.join(name for name in caveats if caveats[name] == caveat)}: {caveat}")
 
 
-def _count(pipe: VargenPipeline, plan: SpeedPlan, required: bool) -> list[dict[str, Any]]:
+def _count(pipe: VargenPipeline, plan: SpeedPlan, required: bool) -> list[Record]:
     from vargen.engine.backends.choice import has_triton
 
     if not has_triton():
@@ -190,7 +214,7 @@ def _count(pipe: VargenPipeline, plan: SpeedPlan, required: bool) -> list[dict[s
     return records
 
 
-def _print_counts(records: Sequence[dict[str, Any]]) -> None:
+def _print_counts(records: Sequence[Record]) -> None:
     rows = [
         (
             *(row[key] for key in ("batch", "window", "launches", "launches_per_layer")),
@@ -204,7 +228,7 @@ def _print_counts(records: Sequence[dict[str, Any]]) -> None:
         print_table(("Batch", "Window", "Launches", "A layer", "MB", "Of weights and cache"), rows)
 
 
-def _print_steps(found: dict[str, list[dict[str, Any]]]) -> None:
+def _print_steps(found: dict[str, list[Record]]) -> None:
     base = found["step"][0]["seconds"]
     rows: list[tuple[Any, ...]] = []
     for step in found["step"]:
@@ -224,7 +248,7 @@ def _print_steps(found: dict[str, list[dict[str, Any]]]) -> None:
     print()
 
 
-def _print_images(images: list[dict[str, Any]]) -> None:
+def _print_images(images: list[Record]) -> None:
     rows = [
         (
             row["method"],
@@ -244,7 +268,7 @@ def _print_images(images: list[dict[str, Any]]) -> None:
         print()
 
 
-def _print_rest(found: dict[str, list[dict[str, Any]]]) -> None:
+def _print_rest(found: dict[str, list[Record]]) -> None:
     floor, decoder, load, memory = (
         found[kind][0] for kind in ("floor", "decoder", "load", "memory")
     )

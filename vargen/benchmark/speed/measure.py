@@ -85,8 +85,8 @@ class SpeedRun:
             given = torch.randint(model.code_count, shape, generator=torch.Generator())
         return torch.cat((given, torch.full(self.layout.shape, -1)[len(given) :]))
 
-    def records(self) -> Iterator[Record]:
-        """Measure, yielding each figure as it comes; its `kind` says what it is."""
+    def loading(self) -> Iterator[Record]:
+        """What the weights and a first image take. A record's `kind` says what it is."""
         pipe, plan, model = self.pipe, self.plan, self.pipe.model
         with MemoryMeter(pipe.device).watching() as peak:  # first, before the peer fills the heap
             started = time.perf_counter()
@@ -94,16 +94,21 @@ class SpeedRun:
             yield {"kind": "load", "seconds": time.perf_counter() - started}
             for method in plan.methods:  # refuse an option that does not suit the model early
                 pipe.stream(method=method, **request(pipe, 0, 1, self.known))
-            plain = self.stepper(1, 1)
+            plain = self.stepper(1, 1)  # held, as an image's cache is while it is decoded
             plain()
             pipe.decode(model.tokenizer.random_tokens((1, *self.layout.shape), torch.Generator()))
             yield {"kind": "memory", "peak_bytes": peak()}
+
+    def timings(self, plan: SpeedPlan) -> Iterator[Record]:
+        """The other figures, each as it comes."""
+        pipe, model = self.pipe, self.pipe.model
         decoder = time_decoder(model.tokenizer, self.layout.shape, pipe.device)
         yield {"kind": "decoder", **vars(decoder)}
         floor = measure_roofline(pipe.network, plan.budget / 4)
         yield {"kind": "floor", "bandwidth": floor.bandwidth, "arithmetic": floor.arithmetic}
         windows = plan.windows if "exact" in method_names(model) else ()
         shapes = [(1, 1), *((1, w) for w in windows), *((b, 1) for b in plan.batches)]
+        plain = self.stepper(1, 1)
         for batch, window in dict.fromkeys(shapes):
             works = [plain] if batch == window == 1 else [plain, self.stepper(batch, window)]
             times = seconds_in_turns(works, pipe.device, plan.budget)

@@ -12,9 +12,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from urllib.parse import unquote_plus
 
-import ftfy
-from bs4 import BeautifulSoup, ParserRejectedMarkup
-
 Rules = Sequence[tuple[str, str]]
 
 _DASHES = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c) == "Pd")
@@ -81,12 +78,18 @@ def _apply(text: str, *groups: Rules) -> str:
 def _clean_once(text: str) -> str:
     text = _apply(unquote_plus(text).strip().lower(), _ADDRESSES)
     if "<" in text or "&" in text:  # on plain text, the parser only warns that it is not HTML
+        from bs4 import BeautifulSoup, ParserRejectedMarkup
+
         with suppress(ParserRejectedMarkup):
             text = BeautifulSoup(text, "html.parser").get_text()
     text = _apply(text, _SYMBOLS)
     if text.count("-") + text.count("_") > 3:
         text = re.sub("[-_]", " ", text)
-    text = html.unescape(html.unescape(ftfy.fix_text(text))).strip()
+    if "&" in text or not (text.isascii() and text.isprintable()):  # plain text needs no mending
+        import ftfy
+
+        text = ftfy.fix_text(text)
+    text = html.unescape(html.unescape(text)).strip()
     return _apply(text, _SHOP_TALK, _SPACING, _EDGES).strip()
 
 
