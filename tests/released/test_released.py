@@ -33,6 +33,15 @@ PHOTOS = FIRST / "photos"  # what the stored models and statistics were made fro
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """With some of MKL's code, the releases' rounding depends on the threads too."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @functools.cache
 def stored(release, name):
     return json.loads((release / f"{name}.json").read_text())
@@ -157,7 +166,9 @@ def drawn_by_plugins(tmp_path_factory):
         for method in ("ar", "seeds-own", "inspecting", "exact:window=4,draft=zeros", "masked")
     ]
     program = f"""
+import torch
 from vargen.cli.app import main
+torch.set_num_threads(1)
 for command in {commands}:
     try:
         main([*command.split(), "--device", "cpu", "--json"])
