@@ -56,7 +56,7 @@ def test_a_report_is_rebuilt_from_the_records_alone(vargen, scored):
 def test_runs_side_by_side_say_where_they_differ(tmp_path, scored):
     report = rebuild([scored, FIRST], tmp_path / "both")
     assert [row["title"] for row in report["rows"]][2:] == [
-        *("new: SJD (window=4)", "run: Plain sampling", "run: SJD")
+        *("new: SJD (window=4)", "run: Plain sampling", "run: SJD (window=16)")
     ]
     assert {"Model", "Features", "Timing"} <= report["differences"].keys()
     assert {"Sampling", "Weights", "Prompts"} <= report["facts"].keys()
@@ -106,26 +106,28 @@ def test_version_1_shows_what_it_lacks_and_drops_what_it_got_wrong(tmp_path, sco
         sjd = rebuild([root], root)["rows"][1]
         assert (sjd["frechet_distance"], sjd["kid"], sjd["recall"]) == (812.5, None, None)
     assert all(sjd[key] == old["rows"][1][key] for key in ("steps", "speedup", "audit_z"))
-    assert "| SJD | not recorded | not recorded" in (root / "report.md").read_text(encoding="utf-8")
+    assert "| SJD (window=16) | not recorded | not recorded" in (root / "report.md").read_text(
+        encoding="utf-8"
+    )
 
 
 def line(*rows):
-    keys = ("title", "guarantee", "speedup", "frechet_change_from_ar", "audit_passed")
+    keys = ("title", "lossy", "speedup", "frechet_change_from_ar")
     errors = {"method": "m", "speedup_error": 0.1, "frechet_change_from_ar_error": 1.0}
     rows = [dict(zip(keys, row, strict=True)) | errors for row in rows]
     return headline({"rows": rows, "latency_images": 8, "protocol": {"distance": "FID"}})
 
 
 def test_the_headline_names_only_what_beats_ar_beyond_its_error():
-    exact, slow = ("A", "seed-identical", 1.5, 0, True), ("B", "lossless", 1.2, 0, True)
-    mild, wild = ("C", "lossy", 2, 1, False), ("D", "lossy", 3, 9, False)
+    exact, slow = ("A", False, 1.5, 0), ("B", False, 1.2, 0)
+    mild, wild = ("C", True, 2, 1), ("D", True, 3, 9)
     assert line(slow) == "No method beats ar beyond its error."
     assert line(exact, slow, mild, wild) == (
         "Fastest without loss: A, 1.50× ± 0.10 as fast as ar. "
         "Best lossy: C, 2.00× ± 0.10 as fast as ar; FID +1.0 ± 1.0."
     )
     assert "Best lossy: D" in line(slow, wild)
-    assert line(("E", "lossless", 3, 0, False)).startswith("No method without loss")
+    assert line(wild).startswith("No method without loss")
 
 
 @pytest.mark.filterwarnings("ignore::vargen.utils.errors.VargenWarning")
@@ -176,7 +178,7 @@ def test_users_text_stays_text_in_latex(scored):
     source = (scored / "report.tex").read_text(encoding="utf-8")
     assert escaped(NASTY) in source
     assert r"\input" not in source
-    assert "Plain sampling & -- & 256.0 &" in source
+    assert "Plain sampling & seed-identical & 256.0 &" in source
 
 
 @pytest.mark.slow

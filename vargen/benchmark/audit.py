@@ -52,7 +52,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class AuditResult:
     """The tests' results.
 
     Attributes:
@@ -152,7 +152,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
     )
 
 
-def verdict(tallies: Iterable[Tally]) -> Verdict:
+def verdict(tallies: Iterable[Tally]) -> AuditResult:
     """Test the images together."""
     sums = total(tallies)
     z = sums.excess / math.sqrt(sums.variance) if sums.variance > 1e-9 else 0.0
@@ -164,7 +164,7 @@ def verdict(tallies: Iterable[Tally]) -> Verdict:
         torch.special.gammaincc(counts.new_tensor((BINS - 1) / 2), chi_square / 2)
     )
     tolerated = 0 if sums.exact else ROUNDING_SHARE * sums.tokens
-    return Verdict(
+    return AuditResult(
         z=z,
         p_value=p_value,
         calibration_p=calibration_p,

@@ -116,6 +116,7 @@ class Generation:
                     "draft_passes": stats.draft_passes,
                     "window": stats.window,
                     "draft_depth": stats.draft_depth,
+                    "replayed": stats.replayed,
                     "device_seconds": seconds,  # since the last image, so that they add up
                     "batch_size": min(batch, stats.batch_size or batch),
                     "machine": self.machine,
@@ -174,9 +175,11 @@ class Generation:
         """
         held = [store.read("latency") or {} for _, store in work]
         marks = {(h.get("turns"), h.get("machine"), len(h.get("seconds", ()))) for h in held}
-        if not rounds or marks == {(held[0].get("turns", ""), self.machine, rounds)}:
+        complete = all("replayed" in one for one in held)  # an older run's timings lack it
+        if not rounds or (complete and marks == {(held[0].get("turns"), self.machine, rounds)}):
             return
         seconds: list[list[float]] = [[] for _ in work]
+        replayed = [True] * len(work)
         for index in range(rounds):
             for turn in range(index, index + len(work)):
                 variant, store = work[turn % len(work)]
@@ -189,10 +192,11 @@ class Generation:
                 (result,) = self._stream(variant, [index], store.seed, 1)
                 self._picture(result)
                 seconds[turn % len(work)].append(time.perf_counter() - start)
+                replayed[turn % len(work)] &= result.stats.replayed
             yield index
         mark = {"turns": secrets.token_hex(4), "machine": self.machine}
-        for (_, store), own in zip(work, seconds, strict=True):
-            store.write("latency", mark | {"seconds": own})
+        for (_, store), own, whole in zip(work, seconds, replayed, strict=True):
+            store.write("latency", mark | {"seconds": own, "replayed": whole})
 
     def _prefix_slots(self, index: int) -> int:
         negative = self.plan.options.get("negative_prompt")

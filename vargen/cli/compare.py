@@ -49,7 +49,8 @@ def compare(
     with progress_bars() as bars:
         for one in bars.track(chosen, description="Drawing"):
             pipe.warm_up(prompt, method=one, **sampling)  # each method has a graph of its own
-            results.append((one, next(pipe.stream(prompt, method=one, seed=seed, **sampling))))
+            drawn = next(pipe.stream(prompt, method=one, seed=seed, **sampling))
+            results.append((one.resolved(pipe.network), drawn))
     subject = pipe.model.describe(prompt)
     title = f'"{subject}", seed {seed}: {pipe.model.name} on {pipe.device} ({pipe.precision})'
     name = f"compare-{slug(subject)}-{seed}"

@@ -48,7 +48,7 @@ def print_report(result: dict[str, Any], folder: Path, as_json: bool) -> None:
     else:
         for table in tables.tables(result):
             print_table([table.title, *(column.title for column in table.columns)], table.cells())
-            show()
+            show(table.note + "\n" * bool(table.note))
         for title, text in tables.facts(result):
             show(f"{title}: {text}")
         if unlike:

@@ -60,7 +60,9 @@ def curves(rows: Sequence[Row], allowed: Callable[[str], bool] = bool) -> list[C
         for (rest, members), dashes in zip(groups.items(), cycle(DASHES)):
             marker = MARKERS.get(members[0]["guarantee"], "D")
             style = {"color": colour, "linestyle": dashes, "marker": marker}
+            style["zorder"] = 3 if colour == INK else 2  # a tie must not hide `ar`
             # Single points have no line to tell them apart.
             style["markerfacecolor"] = colour if dashes in DASHES[::2] else "white"
-            found.append(Curve(f"{label} ({rest})" if rest else label, members, along, style))
+            name = f"{label} ({rest})" if rest else label
+            found.append(Curve(name if along else members[0]["title"], members, along, style))
     return found

@@ -36,23 +36,18 @@ def headline(report: Report) -> str:
         return f"{row['title']}, {fixed(row, key, 2, '×')} {unit}"
 
     first = f"No method without loss beats ar{' beyond its error' * sure}."
-    if faithful := [row for row in ahead if _is_faithful(row)]:
+    if faithful := [row for row in ahead if not row["lossy"]]:
         first = f"Fastest without loss: {named(max(faithful, key=lambda row: row[key]))}."
-    if lossy := [row for row in ahead if not _is_faithful(row)]:
+    if lossy := [row for row in ahead if row["lossy"]]:
         best = _best(lossy, key)
         cost = "quality not measured"
         if best[CHANGE] is not None:
             change = with_error(best[CHANGE], best[f"{CHANGE}_error"], "+")
             cost = f"{report['protocol']['distance']} {change}"
         return f"{first} Best lossy: {named(best)}; {cost}.{end}"
-    if not all(map(_is_faithful, rows)):
+    if any(row["lossy"] for row in rows):
         first += f" No lossy method beats ar{' beyond its error' * sure}."
     return first + end
-
-
-def _is_faithful(row: Row) -> bool:
-    """A plug-in states its own guarantee, so the audit has the last word."""
-    return row["guarantee"] in ("seed-identical", "lossless") and row["audit_passed"] is not False
 
 
 def _best(lossy: Sequence[Row], key: str) -> Row:

@@ -16,7 +16,8 @@ PREAMBLE = r"""\documentclass{article}
 \begin{document}
 """
 MAIN = (
-    *("window", "steps", "step_reduction", "acceptance_rate", "speedup", "speedup_over_baseline"),
+    *("guarantee", "steps", "step_reduction", "acceptance_rate", "replayed", "latency_seconds"),
+    *("speedup", "speedup_over_baseline"),
     *("frechet_distance", "frechet_change", "sfid", "clip_score", "hps_v2", "hps_v2_1"),
     "audit_outcome",
 )
@@ -74,7 +75,7 @@ def _table(table: Table, caption: str, label: str) -> str:
     table = replace(table, columns=[c for c in table.columns if tables.measured(c, table.rows)])
     body, last = [], None
     for row, (title, *cells) in zip(table.rows, table.cells(), strict=True):
-        group = row.get("run"), row["sampling"], row["guarantee"] == "lossy"
+        group = row.get("run"), row["sampling"], row["lossy"]
         body += [r"\midrule"] * (last not in (None, group))
         body.append(" & ".join([escaped(title), *map(_figure_cell, cells)]) + r" \\")
         last = group
@@ -82,34 +83,26 @@ def _table(table: Table, caption: str, label: str) -> str:
     return _float(caption, label, "l" + "r" * len(table.columns), header, body)
 
 
-def _without_window(row: tables.Row) -> str:
-    """A row's title, less what the main table has a column for."""
-    said = f"window={row['window']}"
-    return str(row["title"].replace(f" ({said})", "").replace(f"({said}, ", "("))
-
-
 def main_table(report: Report) -> str:
     """Speed and quality in one float, to `\\input`. It needs booktabs and graphicx."""
-    known = {c.key: c for table in reversed(tables.tables(report)) for c in table.columns}
+    every = tables.tables(report)
+    known = {c.key: c for table in reversed(every) for c in table.columns}
     if "frechet_change" in known:
         known["frechet_change"] = replace(known["frechet_change"], title="Change")
     blocks = [(row.get("run"), row["sampling"]) for row in report["rows"]]
     rows = sorted(
         report["rows"],
-        key=lambda row: (
-            blocks.index((row.get("run"), row["sampling"])),
-            row["guarantee"] == "lossy",
-        ),
+        key=lambda row: (blocks.index((row.get("run"), row["sampling"])), row["lossy"]),
     )
-    rows = [row | {"title": _without_window(row)} for row in rows]
     facts = dict(tables.facts(report))
     said = (f"{t}: {facts[t]}." for t in ("Model", "Images", "Timing", "Reference") if t in facts)
     caption = " ".join(("Speed against quality.", *said, "± is one standard error."))
-    caption += " Lossy methods are below the rule." * any(r["guarantee"] == "lossy" for r in rows)
+    caption += " Lossy methods are below the rule." * any(row["lossy"] for row in rows)
     if "frechet_change" in known:
         caption += f" The change is from {tables.baseline_name(report)}, paired by prompt and seed."
     if unlike := report.get("differences"):
         caption += f" The runs differ in {', '.join(unlike).lower()}."
+    caption = " ".join([caption, *(table.note for table in every)])
     return _table(Table("", [known[key] for key in MAIN if key in known], rows), caption, "main")
 
 
@@ -133,7 +126,8 @@ def document(report: Report, figures: Mapping[str, str]) -> str:
     ]
     for table in tables.tables(report):
         if any(tables.measured(column, table.rows) for column in table.columns):
-            parts.append(_table(table, f"{table.title}.", table.title.split()[0].lower()))
+            label = table.title.split()[0].lower()
+            parts.append(_table(table, f"{table.title}. {table.note}", label))
     notes = [*report["notes"], *tables.LEGEND, *map(": ".join, tables.facts(report))]
     notes += [f"{row['title']}: {row['method']}" for row in report["rows"]]
     parts += [r"\clearpage\section*{Notes}\begin{itemize}\raggedright"]

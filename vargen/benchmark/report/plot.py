@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from vargen.benchmark.evaluator import UNLIKE_REFERENCES_NOTE
+from vargen.benchmark.report import labels
 from vargen.benchmark.report.curves import FAINT, INK, QUIET, Curve, curves
 from vargen.benchmark.report.tables import Report, Row, baseline_name
 from vargen.metrics.weights import import_extra
@@ -20,6 +21,7 @@ from vargen.metrics.weights import import_extra
 NAMES = ("plot", "acceptance", "acceptance-map")
 FORMATS = ("png", "pdf", "svg")
 PAGE, PHONE = 7.0, 3.5  # inches: a paper's two columns, and one
+DPI = 220
 MIN_TRIALS = 30  # a depth that fewer drafts reached is noise
 GAINS = {"step_reduction": "Fewer steps than ar", "speedup": "Speed-up over ar, batch size 1"}
 STYLE = {
@@ -44,15 +46,27 @@ class Figure:
         """The figure's files, at a `width` in inches."""
         matplotlib = import_extra("matplotlib", "The plots")
         with matplotlib.rc_context(STYLE):
-            figure, files = self._laid_out(width), {}
+            figure, files = self.laid_out(width), {}
             for kind in formats:
                 data = io.BytesIO()
-                figure.savefig(data, format=kind, dpi=220, metadata=_UNDATED[kind])
-                figure.set_layout_engine("none")  # the first has placed everything
+                figure.savefig(data, format=kind, dpi=DPI, metadata=_UNDATED[kind])
                 files[kind] = data.getvalue()
         return files
 
-    def _laid_out(self, width: float) -> Any:
+    def laid_out(self, width: float) -> Any:
+        """The matplotlib figure, with everything in its place. Call it under `STYLE`."""
+        figure = self._drawn(width)
+        plots, engine = figure.axes if self.legend else [], figure.get_layout_engine()
+        engine.execute(figure)
+        for axes in plots:
+            (labels.set_ratio_ticks if axes.get_xscale() == "log" else labels.thin_ticks)(axes)
+        engine.execute(figure)
+        figure.set_layout_engine("none")
+        for axes in plots:
+            labels.place_labels(axes)
+        return figure
+
+    def _drawn(self, width: float) -> Any:
         wide, count = width > PHONE, len(self.panels)
         across = min(count, (3 if wide else 1) if self.legend else (5 if wide else 2))
         across = across if self.legend else max(across, 4 if wide else 2)
@@ -62,7 +76,7 @@ class Figure:
         lines = math.ceil(sum(name.count("\n") + 1 for name in names) / columns)
         height = down * 2.5 + 0.17 * lines if self.legend else down * (width / across + 0.3) + 0.5
         make = import_extra("matplotlib.figure", "The plots").Figure
-        figure = make(figsize=(width, height), layout="constrained")
+        figure = make(figsize=(width, height), dpi=DPI, layout="constrained")
         axes = [figure.add_subplot(down, across, index + 1) for index in range(count)]
         drawn = [panel(one) for panel, one in zip(self.panels, axes, strict=True)]
         if not self.legend:
@@ -144,20 +158,16 @@ def _series(axes: Any, curve: Curve, x: Sequence[Any], keys: Sequence[str], x_er
 
 
 def _against(joined: Sequence[Curve], gain: str, y: tuple[str, str, str], axes: Any) -> None:
-    for index, curve in enumerate(joined):
+    for curve in joined:
         points = _series(axes, curve, [row[gain] for row in curve.rows], y, f"{gain}_error")
-        offset = {"xytext": (3, -9 if index % 2 else 4), "textcoords": "offset points"}
+        style = {"size": 6, "color": curve.style["color"], "ha": "center", "va": "center"}
+        style["bbox"] = {"facecolor": "white", "linewidth": 0, "pad": 0.2}  # over the error bars
         for point, value in zip(points, curve.values(), strict=True):
-            axes.annotate(
-                value.removesuffix(".0"), point, size=6, color=curve.style["color"], **offset
-            )
-    axes.set_xscale("log", base=2)
+            if value and np.isfinite(point).all():  # `labels.place_labels` moves it off its point
+                text = value.removesuffix(".0")
+                axes.annotate(text, point, (0, 0), textcoords="offset points", **style)
+    axes.set_xscale("log")
     axes.margins(x=0.08, y=0.08)
-    low, high = axes.get_xlim()
-    steps = (1, 1.25, 1.5, 1.75) if high / low < 3 else (1, 1.5) if high / low < 12 else (1,)
-    ticks = [step * 2.0**power for power in range(-10, 14) for step in steps]
-    ticks = [tick for tick in ticks if low <= tick <= high]
-    axes.set_xticks(ticks, [f"{tick:.3g}×" for tick in ticks])
     axes.minorticks_off()
     axes.set(xlabel=GAINS[gain], ylabel=y[2])
 

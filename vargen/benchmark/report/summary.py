@@ -20,7 +20,7 @@ from vargen.benchmark.report.tables import (
     Report,
     Row,
 )
-from vargen.benchmark.variants import find_baseline
+from vargen.benchmark.variants import find_baseline, method_options
 from vargen.metrics import Estimate, flatten, titles
 from vargen.utils.errors import VargenError, unknown
 from vargen.utils.images import read_image
@@ -33,7 +33,7 @@ CHANGES = {
 }
 _SCORES = (*titles(""), *CHANGES.values(), "frechet_change_from_ar")
 _COSTS = ("steps", "tokens_processed", "device_seconds", "batch_size", "machine", "peak_bytes")
-_LATER = ("draft_passes", "window", "draft_depth")  # version 1 lacks these
+_LATER = ("draft_passes", "window", "draft_depth", "replayed")  # older runs lack these
 
 
 class _Results:
@@ -54,6 +54,16 @@ class _Results:
 
     def records(self) -> Any:
         return (record for store in self.stores for record in store.records(range(store.count)))
+
+    def window(self) -> int | None:
+        """The option of that name, or else what the decoder reported."""
+        option = method_options(self.entry.method).get("window", "")
+        return int(option) if option.isdecimal() else self.costs["window"].ravel().tolist()[0]
+
+    def replayed(self) -> bool | None:
+        """Whether the timed steps ran whole, or else all those drawn. None if not recorded."""
+        flags = [self.latency.get("replayed")] if self.latency else self.costs["replayed"].ravel()
+        return None if None in flags else all(flags)
 
     def steps(self) -> list[Estimate]:
         return [Estimate.mean_of(steps) for steps in self.costs["steps"]]
@@ -87,6 +97,7 @@ def summarise(manifest: Manifest, baseline: str | None = None) -> Report:
         peers = {r.entry.method: r for r in results if r.entry.sampling == own.entry.sampling}
         row = _names(own) | _costs(own, peers["ar"], peers[chosen], groups)
         row |= _acceptance(own, groups) | _audit(own.stores[0], about.get("audit_images"))
+        row["lossy"] = _is_lossy(row)
         row |= {f"{key}{end}": None for key in _SCORES for end in ("", "_error")}
         rows.append(row | _quality(own, peers["ar"], peers[chosen], groups))
     if manifest.version == 1:
@@ -162,16 +173,25 @@ def _maybe(key: str, estimate: Estimate | None) -> Row:
 
 
 def _names(own: _Results) -> Row:
-    entry, store = own.entry, own.stores[0]
+    entry, store, window = own.entry, own.stores[0], own.window()
+    title, options = entry.title, entry.title.removeprefix(entry.label).strip(" ()")
+    if window is not None and "window=" not in title:  # the seconds mean little without it
+        title = f"{entry.label} (window={window}{', ' * bool(options)}{options})"
     return {
         "method": entry.method,
-        "title": entry.title,
+        "title": title,
+        "window": window,
         "label": entry.label,
         "guarantee": entry.guarantee,
         "sampling": entry.sampling,
         "digest": entry.digest,
         "images": store.image(0).parent.relative_to(store.root).as_posix(),
     }
+
+
+def _is_lossy(row: Row) -> bool:
+    """A plug-in states its own guarantee, so the audit has the last word."""
+    return row["guarantee"] not in ("seed-identical", "lossless") or row["audit_passed"] is False
 
 
 def _costs(own: _Results, plain: _Results, baseline: _Results, groups: np.ndarray) -> Row:
@@ -185,7 +205,8 @@ def _costs(own: _Results, plain: _Results, baseline: _Results, groups: np.ndarra
         row |= _maybe(f"speedup{end}", own.speedup_over(rival))
     seconds = own.latency.get("seconds")
     recorded = None not in costs["draft_passes"]
-    lacking = [] if recorded else ["window", "draft_passes", *acceptance.FIELDS]
+    lacking = [] if recorded else ["draft_passes", *acceptance.FIELDS]
+    lacking += ["replayed"] * (own.replayed() is None)
     # A resumed run may be timed elsewhere than it was drawn.
     machines = {*costs["machine"].ravel().tolist(), own.latency.get("machine")} - {None}
     return (
@@ -193,7 +214,7 @@ def _costs(own: _Results, plain: _Results, baseline: _Results, groups: np.ndarra
         | _maybe("latency_seconds", Estimate.mean_of(seconds) if seconds else None)
         | {
             "tokens_processed": float(costs["tokens_processed"].mean()),
-            "window": costs["window"].ravel().tolist()[0] if recorded else None,
+            "replayed": own.replayed(),
             "draft_passes": float(costs["draft_passes"].mean()) if recorded else None,
             "images_per_second": float(1 / costs["device_seconds"].mean()),
             "batch_sizes": np.unique(costs["batch_size"]).tolist(),

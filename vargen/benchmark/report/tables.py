@@ -14,6 +14,11 @@ Report = dict[str, Any]
 Row = dict[str, Any]
 NOT_MEASURED, NOT_RECORDED, NONE = "not measured", "not recorded", "–"
 UNLIKE_THROUGHPUT = "Images/s does not compare: the rows were drawn"
+UNLIKE_STEPS = (
+    "The rows do not share one path. Some steps ran whole, as a CUDA graph or in the CPU kernel, "
+    "and Python ran the others, which adds a fixed cost to each. Between the two kinds, compare "
+    "steps: the seconds also measure the implementation."
+)
 
 LEGEND = (
     "± is one standard error over fresh seeds, and rough in a small run. Changes and speed-ups "
@@ -47,11 +52,12 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """Some columns of some rows."""
+    """Some columns of some rows, and any `note` that must be read with them."""
 
     title: str
     columns: Sequence[Column]
     rows: Sequence[Row]
+    note: str = ""
 
     def cells(self) -> list[list[str]]:
         """Each row's title and figures."""
@@ -106,6 +112,12 @@ def _quality(report: Report) -> list[Column]:
     return columns
 
 
+def _guarantee(row: Row) -> str:
+    """As the headline counts it."""
+    refuted = row["lossy"] and row["guarantee"] not in ("lossy", NOT_RECORDED)
+    return "lossy, by the audit" if refuted else row["guarantee"]
+
+
 def tables(report: Report) -> list[Table]:
     """Speed, quality, acceptance, fidelity and the spread over seeds, as far as they apply."""
     rows, name = report["rows"], baseline_name(report)
@@ -113,7 +125,11 @@ def tables(report: Report) -> list[Table]:
         _ratio(f"Speed-up over {name}", "speedup_over_baseline"),
         _ratio(f"Fewer steps than {name}", "step_reduction_over_baseline"),
     ]
+    unlike = {row["replayed"] for row in rows} >= {True, False}
+    path = Column("Step runs", "replayed", lambda row: "whole" if row["replayed"] else "in Python")
     speed = [
+        Column("Guarantee", "guarantee", _guarantee),
+        *[path] * unlike,
         _ratio("Speed-up", "speedup"),
         _estimate("Latency (s)", "latency_seconds"),
         _fixed("Steps", "steps", 1),
@@ -124,7 +140,6 @@ def tables(report: Report) -> list[Table]:
         _plain("Peak memory", "peak_memory_mb", "{:,.0f} MB"),
     ]
     drafts = [
-        _plain("Window", "window", "{}", NONE),
         _fixed("Acceptance rate", "acceptance_rate", 1, "%", 100),
         _fixed("Accepted length", "accepted_length", 2),
         _plain("Drafter passes", "draft_passes", "{:,.1f}", NONE),
@@ -137,7 +152,7 @@ def tables(report: Report) -> list[Table]:
         or ("acceptance_rate" in row["not_recorded"] and row["method"] != "ar")
     ]
     fidelity = [
-        _plain("Guarantee", "guarantee", "{}"),
+        Column("Guarantee", "guarantee", _guarantee),
         _plain("Same as ar", "identical_to_ar", "{:.1%}"),
         _plain("z", "audit_z", "{:+.2f}"),
         _plain("p", "audit_p_value", "{:.2g}"),
@@ -148,7 +163,7 @@ def tables(report: Report) -> list[Table]:
     quality = _quality(report)
     spreads = [_plain(c.title, f"{c.key}_spread", "{:.3g}") for c in (*speed, *quality)]
     every = [
-        Table("Speed", speed, rows),
+        Table("Speed", speed, rows, UNLIKE_STEPS * unlike),
         Table("Quality", quality, rows),
         Table("Acceptance", drafts, drafting),
         Table("Fidelity to the model", fidelity, rows),

@@ -28,6 +28,7 @@ def to_markdown(report: Report, figures: Mapping[str, str]) -> str:
     for table in tables(report):
         header = ["Method", *(column.title for column in table.columns)]
         lines += ["", f"## {table.title}", "", *_table([header, *table.cells()], "---:")]
+        lines += ["", _escaped(table.note)] * bool(table.note)
     for name, caption in figures.items():
         lines += ["", f"![{_escaped(caption)}]({name}.png)"]
     lines += ["", "## Methods", ""]
