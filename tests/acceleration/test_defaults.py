@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,12 +12,12 @@ import torch
 from PIL import Image
 from toy import toy_pipeline
 
-from vargen import VargenError
+from vargen import VargenError, VargenPipeline
 from vargen.acceleration import MethodType, Option, parse_method, register_method, registry
 from vargen.acceleration.decoder import PlainDecoder, RasterDecoder
 from vargen.acceleration.methods import CPU_WINDOW
 from vargen.engine.backends.triton import TritonBackend
-from vargen.png import read_settings
+from vargen.png import read_settings, save_image
 
 PAPERS = {"sjd": 16, "mc-sjd": 32, "gsd": 16, "lantern": 16, "lantern++": 58}
 
@@ -95,6 +96,16 @@ def test_at_bf16_one_command_draws_one_picture_whatever_the_clock_does(vargen, m
     assert generate("again.png", lambda width: 0.01, "--from", "dear.png") == wide_is_free
     assert set(widths) == {CPU_WINDOW["exact"]}
     assert f"window={widths[0]}," in read_settings(Path("free.png")).method
+
+
+def test_an_older_picture_whose_window_followed_the_clock_is_redrawn_with_a_warning(vargen):
+    drawn = next(
+        VargenPipeline.from_pretrained("mini", device="cpu", precision="fp32").stream("fox", seed=0)
+    )
+    save_image(drawn.image, "new.png", drawn.settings)
+    save_image(drawn.image, "old.png", replace(drawn.settings, method="exact:init=sample-left"))
+    said = [vargen("generate", "--from", name).err for name in ("new.png", "old.png")]
+    assert ["does not record its window" in text for text in said] == [False, True]
 
 
 def test_the_manual_gives_the_default_windows():

@@ -216,7 +216,8 @@ def test_methods_are_timed_in_turns_and_never_while_a_step_is_built(
     monkeypatch.setattr(Execution, "is_eager", eager)
     monkeypatch.setattr(room, "_warm_up", lambda name, _: calls.append(name.lower()))
     monkeypatch.setattr(room, "_load", lambda *_: None)
-    monkeypatch.setattr(room, "_stream", lambda name, *_: [calls.append(name)])
+    drawn = next(mini.stream("fox", output_type="tokens"))
+    monkeypatch.setattr(room, "_stream", lambda name, *_: [calls.append(name) or drawn])
     monkeypatch.setattr(room, "_picture", lambda _: None)
     work = [(name, folder.RunStore(tmp_path, name, 3, 0)) for name in "ABC"]
     for _ in range(2):  # the second time, the times are there

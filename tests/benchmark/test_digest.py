@@ -1,13 +1,15 @@
 """The digest of a plug-in's code, and a run that meets an edited one."""
 
+import runpy
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from bench_kit import TINY, no_figures  # noqa: F401
 from evaluation_kit import isolated  # noqa: F401
 
-from vargen.acceleration import load_plugin, parse_method
+from vargen.acceleration import load_plugin, parse_method, registry
 from vargen.acceleration.registry import METHODS
 from vargen.benchmark.digest import method_digest
 from vargen.benchmark.run import run_benchmark
@@ -154,3 +156,19 @@ def test_an_edited_rule_is_refused_until_it_is_redrawn(tmp_path, mini, plug_in):
     assert new["rows"][1]["steps"] < old["rows"][1]["steps"]
     assert "Reused 2 of 4 images" in said[0]
     assert "Reused 2 of 4 images" in (root / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a digest holds the bytecode")
+def test_a_plug_in_keeps_the_digest_that_released_runs_hold(monkeypatch):
+    """Or else those runs would refuse to resume. It holds the names of vargen's builders."""
+    monkeypatch.setattr(registry, "METHODS", dict(METHODS))
+    monkeypatch.setattr(registry, "PROPOSERS", {})
+    held = {
+        "lenient": "b27784b2a34aced4",
+        "chunks": "5503329ad0e4faec",
+        "sjd:draft=copy-above": "b6ef2662f1acdae0",
+        "exact:draft=copy-above": "b39640a4c3d180eb",
+    }
+    for name in ("rule", "schedule", "proposer"):
+        runpy.run_path(str(Path(__file__).parents[1] / f"released/2aeb560/examples/{name}.py"))
+    assert {method: method_digest(parse_method(method)) for method in held} == held

@@ -41,6 +41,10 @@ def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
         kept += ["lora_scale"] * ("lora" in arguments and "lora_scale" in stored)
         left = {k: x for k, x in stored.items() if k not in (*kept, *arguments, *_OF_THE_MODEL)}
         stored = {key: stored[key] for key in kept}
+    name, _, options = settings.method.partition(":")
+    untold = name == "exact" and "window=" not in options and "method" not in arguments
+    if untold and stored["backend"] == "torch":  # an older file, whose window followed the clock
+        say(f"Warning: {path} does not record its window. The picture may differ.", "yellow")
     _drop_unusable(path, stored, arguments)
     pinned = {"lora": "lora_digest", "revision": "revision"}
     expected = {

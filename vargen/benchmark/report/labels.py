@@ -16,7 +16,7 @@ DECADES = ((1,), (1, 3), (1, 2, 5), (1, 2, 3, 5), (1, 1.5, 2, 3, 4, 6))
 TICK_GAP, LABEL_GAP, MARKER = 5.0, 0.7, 3.0
 # From a marker's centre to its label. Beyond the first, a line joins the two.
 DISTANCES = (4.0, 9.0, 15.0, 22.0)
-DIRECTIONS = ((1, 1), (0, 1), (-1, 1), (1, -1), (0, -1), (-1, -1), (1, 0), (-1, 0))
+DIRECTIONS = ((0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1), (1, 0), (-1, 0))
 
 
 def set_ratio_ticks(axes: Any) -> None:

@@ -119,7 +119,7 @@ def _guarantee(row: Row) -> str:
 
 
 def tables(report: Report) -> list[Table]:
-    """Speed, quality, acceptance, fidelity and the spread over seeds, as far as they apply."""
+    """Speed, throughput, quality, acceptance, fidelity and spread, as far as they apply."""
     rows, name = report["rows"], baseline_name(report)
     over = [
         _ratio(f"Speed-up over {name}", "speedup_over_baseline"),
@@ -135,6 +135,8 @@ def tables(report: Report) -> list[Table]:
         _fixed("Steps", "steps", 1),
         _ratio("Fewer steps", "step_reduction"),
         *(column for column in over if measured(column, rows)),
+    ]
+    throughput = [
         _plain("Tokens processed", "tokens_processed", "{:,.0f}"),
         _plain("Images/s", "images_per_second", "{:.3g}"),
         _plain("Peak memory", "peak_memory_mb", "{:,.0f} MB"),
@@ -164,6 +166,7 @@ def tables(report: Report) -> list[Table]:
     spreads = [_plain(c.title, f"{c.key}_spread", "{:.3g}") for c in (*speed, *quality)]
     every = [
         Table("Speed", speed, rows, UNLIKE_STEPS * unlike),
+        Table("Throughput", throughput, rows),
         Table("Quality", quality, rows),
         Table("Acceptance", drafts, drafting),
         Table("Fidelity to the model", fidelity, rows),
