@@ -25,7 +25,7 @@ SMOKE_EXTRAS = ["serve", "video"]
 # Between them they call every library that vargen depends on.
 SMOKE_TESTS = [
     "tests/cli/test_checks.py",
-    "tests/prompts",
+    "tests/data",
     "tests/utils",
     "tests/test_png.py",
     "tests/test_video.py",

@@ -16,9 +16,9 @@ from typing import IO, TYPE_CHECKING, Any
 
 from PIL import Image
 
+from vargen.data.images import MAX_PIXELS, read_image
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import user_path, write_bytes
-from vargen.utils.images import MAX_PIXELS, read_image
 
 if TYPE_CHECKING:
     from vargen.png import Settings

@@ -12,8 +12,8 @@ from PIL import Image, ImageOps
 
 from vargen.benchmark.generation import Generation
 from vargen.benchmark.run import run_benchmark
+from vargen.data.prompts import read_prompts
 from vargen.png import read_settings
-from vargen.prompts import read_prompts
 from vargen.utils.errors import VargenError, VargenWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to compare")

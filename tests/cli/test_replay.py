@@ -5,8 +5,8 @@ from pathlib import Path
 
 from family_kit import save_adapter
 
+from vargen.data.images import read_image
 from vargen.models.catalog import MINI_FOLDER
-from vargen.utils.images import read_image
 
 OWN = ("--temperature", 0.6, "--negative-prompt", "pear")
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from vargen.data.prompts import read_captions
 from vargen.metrics import open_images, pair_captions, pair_prompts
 from vargen.metrics.dinov2 import load_dinov2
 from vargen.png import read_settings, save_image
-from vargen.prompts import read_captions
 from vargen.training.captions import captioned_images
 from vargen.utils.errors import VargenError, VargenWarning
 

@@ -36,8 +36,8 @@ def audit(
     from vargen.acceleration import default_method, parse_method
     from vargen.benchmark.audit import outcome, tally, verdict
     from vargen.benchmark.variants import without_default_drafter
+    from vargen.data.prompts import read_prompts
     from vargen.pipeline import VargenPipeline
-    from vargen.prompts import read_prompts
 
     chosen = [parse_method(text) for text in method or ()]
     listed = None if prompts is None else read_prompts(prompts, column)

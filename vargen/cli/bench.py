@@ -10,7 +10,7 @@ import typer
 from vargen.cli import options, score
 from vargen.cli.console import say
 from vargen.cli.report import Baseline, print_report
-from vargen.prompts import read_prompts
+from vargen.data.prompts import read_prompts
 
 
 @options.shared(options.MODEL, options.SAMPLING)

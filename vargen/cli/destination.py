@@ -20,8 +20,8 @@ class Destination:
     """`--output`: a folder, or a file by its image or video suffix. Checked before any work."""
 
     def __init__(self, output: Path, count: int, overwrite: bool, clips: bool = False) -> None:
+        from vargen.data.image_files import IMAGE_SUFFIXES
         from vargen.png import file_format
-        from vargen.utils.image_files import IMAGE_SUFFIXES
         from vargen.video import VIDEO_SUFFIXES, load_av, video_suffix
 
         self.output, self.count, self.overwrite = user_path(output), count, overwrite

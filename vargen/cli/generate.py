@@ -75,7 +75,7 @@ def generate(
     arguments = options.given(arguments, arguments)
     texts: list[Any] = list(prompt or [])
     if prompts is not None:
-        from vargen.prompts import read_prompts
+        from vargen.data.prompts import read_prompts
 
         texts += read_prompts(prompts, column)
     if replay is not None:

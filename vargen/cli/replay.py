@@ -125,8 +125,8 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
     """Warn if the settings of `path` gave another picture: names do not pin what files hold."""
     from PIL import ImageChops
 
+    from vargen.data.images import read_image
     from vargen.png import read_settings
-    from vargen.utils.images import read_image
     from vargen.video import last_frames
 
     before = read_settings(path)

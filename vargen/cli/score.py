@@ -15,7 +15,7 @@ import typer
 
 from vargen.cli import options
 from vargen.cli.console import print_json, print_table, progress_bars, say
-from vargen.prompts import read_captions
+from vargen.data.prompts import read_captions
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import check_writable
 

@@ -39,7 +39,7 @@ def train_drafter(
     seconds = 60 * check_number("--minutes", minutes, 0.001, MAX_MINUTES)
     check_number("--seed", seed, 0, 2**63 - 1, whole=True)
 
-    from vargen.prompts import read_prompts
+    from vargen.data.prompts import read_prompts
     from vargen.training.drafter import DrafterRun
     from vargen.training.drafter_trial import WINDOW
 

@@ -17,6 +17,7 @@ from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor
 
+from vargen.data.images import ImageSource, read_image
 from vargen.metrics.extractors import Extractor
 from vargen.metrics.features import BATCH, Progress, crop_square, extract, no_progress
 from vargen.metrics.sources import ImageSet
@@ -24,7 +25,6 @@ from vargen.metrics.weights import UnavailableError, brief, fingerprint, import_
 from vargen.utils.devices import choose_device
 from vargen.utils.errors import VargenError, VargenWarning, quoted, unknown
 from vargen.utils.files import user_path
-from vargen.utils.images import ImageSource, read_image
 
 MODEL = "ViT-B-32-quickgelu"
 WEIGHTS = "openai"

@@ -12,10 +12,10 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
+from vargen.data.prompts import Caption
+from vargen.data.prompts.records import FILE_COLUMNS, ID_COLUMNS, as_path, file_among
+from vargen.data.prompts.text import tidy_prompt
 from vargen.metrics.sources import ImageSet
-from vargen.prompts import Caption
-from vargen.prompts.records import FILE_COLUMNS, ID_COLUMNS, as_path, file_among
-from vargen.prompts.text import tidy_prompt
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 
 Parts = tuple[str, ...]  # a path, or an id

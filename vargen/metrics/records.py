@@ -8,9 +8,9 @@ from typing import Any
 
 from PIL import Image
 
+from vargen.data.images import DESCRIPTION
 from vargen.png import KEY
 from vargen.utils.errors import VargenWarning, quoted
-from vargen.utils.images import DESCRIPTION
 
 _OWN = ("prompt", "seed", "input_digest")  # what tells the images of one run apart
 _INCIDENTAL = ("device", "backend", "vargen_version", "format_version", "input", "lora")

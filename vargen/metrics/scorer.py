@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vargen.data.prompts.text import tidy_prompt
 from vargen.metrics.arrays import array_headers, image_key
 from vargen.metrics.estimate import Estimate
 from vargen.metrics.extractors import INCEPTIONS, Extractor
@@ -26,7 +27,6 @@ from vargen.metrics.pairwise import (
 )
 from vargen.metrics.sources import ImageSet, open_images
 from vargen.metrics.statistics import Protocol, Statistics, holds_statistics, read_statistics
-from vargen.prompts.text import tidy_prompt
 from vargen.utils.errors import VargenError, VargenWarning
 
 PUBLISHED_SAMPLES = 5000  # the smallest set that papers use: COCO's val2017

@@ -14,14 +14,14 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from PIL import Image
 
+from vargen.data.image_files import find_images, is_image_name, warn_of_left_out
+from vargen.data.images import read_image
 from vargen.metrics import arrays
 from vargen.metrics.arrays import ADM_KEY, open_archive
 from vargen.metrics.records import Records, recorded_prompt
 from vargen.png import KEY
 from vargen.utils.errors import VargenError
 from vargen.utils.files import atomic_path, is_hidden, natural_order
-from vargen.utils.image_files import find_images, is_image_name, warn_of_left_out
-from vargen.utils.images import read_image
 
 Loader = Callable[[], Image.Image]  # decoding is deferred, so that threads can share it
 ADM_MEMBER = f"{ADM_KEY}.npy"

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
+from vargen.data.images import ImageSource, read_image
 from vargen.models.inputs import ModelInputs, encode_image, known_grids, list_images, masked_grids
 from vargen.models.layout import Layout
 from vargen.models.transformer.core import CoreConfig
 from vargen.models.transformer.rotary import no_rotations
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.utils.errors import VargenError
-from vargen.utils.images import ImageSource, read_image
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
 from vargen.utils.torch_settings import own_settings

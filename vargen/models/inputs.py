@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from vargen.data.images import decode_image, read_image, read_mask
 from vargen.models.layout import UNKNOWN, Layout
 from vargen.utils.errors import VargenError, VargenWarning
-from vargen.utils.images import decode_image, read_image, read_mask
 
 if TYPE_CHECKING:
     from vargen.models.base import Model

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vargen.data.images import read_image
 from vargen.models.inputs import list_images, warn_of_crop
 from vargen.utils.errors import VargenError, VargenWarning
-from vargen.utils.images import read_image
 from vargen.video import check_length, last_frames
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
+from vargen.data.images import decode_image, read_image, read_mask
 from vargen.models.inputs import ASPECT_TOLERANCE
 from vargen.server.errors import blaming, invalid
 from vargen.server.served_model import Size
-from vargen.utils.images import decode_image, read_image, read_mask
 
 
 def edit_arguments(

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from vargen.data.image_files import find_images
+from vargen.data.prompts import decode_text, read_columns
+from vargen.data.prompts.markup import mention_markup
 from vargen.models.conditioning.words import Terms, Vocabulary, split_words
-from vargen.prompts import decode_text, read_columns
-from vargen.prompts.markup import mention_markup
 from vargen.training.corpus import MAX_CAPTION_WORDS
 from vargen.training.terms_file import TERMS_FILE, read_terms
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 from vargen.utils.files import find_files
-from vargen.utils.image_files import find_images
 
 MAX_TERMS = 4096
 TABLES = {

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vargen.data.images import read_image
 from vargen.models.families.mini import REFINER_FILE, MiniConfig, MiniModel, save_folder
 from vargen.tokenizers.patches import PatchTokenizer
 from vargen.training.captions import (
@@ -32,7 +33,6 @@ from vargen.training.stages import decoder_stage, generator_stage, refiner_stage
 from vargen.training.state import check_same_run, intact, read_state, write_state
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import check_writable, remove_scratch_files
-from vargen.utils.images import read_image
 from vargen.utils.sampling import Sampling
 
 SAVE_SECONDS = 60.0

@@ -8,8 +8,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from vargen.data.prompts.text import read_text
 from vargen.models.conditioning.words import Terms, split_words
-from vargen.prompts.text import read_text
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 from vargen.utils.files import check_version
 

@@ -21,9 +21,9 @@ from vargen.benchmark.report.tables import (
     Row,
 )
 from vargen.benchmark.variants import find_baseline, method_options
+from vargen.data.images import read_image
 from vargen.metrics import Estimate, flatten, titles
 from vargen.utils.errors import VargenError, unknown
-from vargen.utils.images import read_image
 
 GAINS = ("step_reduction", "speedup")
 # The metrics that get a paired difference, and its key.

@@ -19,11 +19,11 @@ from vargen.benchmark.report.headline import headline
 from vargen.benchmark.report.several import side_by_side
 from vargen.benchmark.report.summary import summarise
 from vargen.benchmark.report.tables import FORMAT_VERSION, Report
+from vargen.data.images import read_image
 from vargen.metrics import UnavailableError
 from vargen.utils.claims import is_unused
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import locked_folder, read_json, write_bytes, write_json
-from vargen.utils.images import read_image
 
 __all__ = ["FORMAT_VERSION", "rebuild", "remove_reports", "write_reports"]
 

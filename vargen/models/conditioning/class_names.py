@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from vargen.prompts import decode_text
+from vargen.data.image_files import IMAGE_SUFFIXES
+from vargen.data.prompts import decode_text
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 from vargen.utils.files import is_hidden, user_path
-from vargen.utils.image_files import IMAGE_SUFFIXES
 
 MAX_BYTES = 16_000_000
 _HEADING = re.compile(

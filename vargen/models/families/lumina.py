@@ -15,6 +15,7 @@ from torch import Tensor
 from vargen.checkpoints.checkpoint import Checkpoint, Shapes
 from vargen.checkpoints.config_file import Settings
 from vargen.checkpoints.sources import Folder
+from vargen.data.images import ImageSource
 from vargen.models.base import Conditioning, Embedder, ImagePrompt, Prompt
 from vargen.models.catalog import CATALOG, TOKENIZERS
 from vargen.models.conditioning.text import TextTokenizer, Vocabulary, checked_text
@@ -35,7 +36,6 @@ from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.taming import MOVQGAN_DESIGN, VQGAN_DESIGN
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import read_json
-from vargen.utils.images import ImageSource
 from vargen.utils.sampling import Sampling, check_number
 
 CHAMELEON_DEFAULTS = {

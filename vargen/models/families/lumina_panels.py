@@ -7,10 +7,10 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from vargen.data.images import ImageSource, read_image
 from vargen.models.layout import Layout
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.utils.errors import VargenError, quoted, unknown
-from vargen.utils.images import ImageSource, read_image
 
 MAPS = {
     "depth": "depth map",

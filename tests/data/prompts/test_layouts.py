@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from vargen.prompts import decode_text, read_captions, read_prompts
+from vargen.data.prompts import decode_text, read_captions, read_prompts
 from vargen.utils.errors import VargenError, VargenWarning
 
 pytestmark = pytest.mark.filterwarnings("error::vargen.utils.errors.VargenWarning")

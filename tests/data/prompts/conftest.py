@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from vargen.prompts import read_prompts
+from vargen.data.prompts import read_prompts
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from typing import IO
 
 from PIL import Image
 
+from vargen.data.image_formats import DAMAGE, readable_formats
 from vargen.utils.errors import VargenWarning, some
 from vargen.utils.files import find_files, is_hidden
-from vargen.utils.image_formats import DAMAGE, readable_formats
 
 IMAGE_SUFFIXES = frozenset(  # the common ones; `is_image_name` knows all that Pillow reads
     {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".avif"}

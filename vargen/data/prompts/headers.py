@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Sequence
 from itertools import islice, zip_longest
 
-from vargen.prompts.records import MissingColumnError, Wanted, has_all, matches
-from vargen.prompts.rows import DELIMITERS, NUMBER, Row, rows, widths_below
+from vargen.data.prompts.records import MissingColumnError, Wanted, has_all, matches
+from vargen.data.prompts.rows import DELIMITERS, NUMBER, Row, rows, widths_below
 from vargen.utils.errors import VargenWarning
 
 MAX_TITLE_ROWS = 30

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
+from vargen.data.image_files import find_images
+from vargen.data.images import read_image, read_mask
 from vargen.utils.errors import VargenError, VargenWarning
-from vargen.utils.image_files import find_images
-from vargen.utils.images import read_image, read_mask
 
 RAMP = np.tile(np.arange(0, 256, 17, dtype=np.uint8), (6, 1))
 

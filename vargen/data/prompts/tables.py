@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from vargen.prompts.doubts import doubt_header, doubt_rows
-from vargen.prompts.headers import is_heading, is_plain, is_sequel, require_header
-from vargen.prompts.records import Record, Wanted, has_all, locate, locate_names, with_file
-from vargen.prompts.rows import Row, rows
+from vargen.data.prompts.doubts import doubt_header, doubt_rows
+from vargen.data.prompts.headers import is_heading, is_plain, is_sequel, require_header
+from vargen.data.prompts.records import Record, Wanted, has_all, locate, locate_names, with_file
+from vargen.data.prompts.rows import Row, rows
 from vargen.utils.errors import VargenError, quoted
 
 _MARKDOWN_RULE = re.compile(r"[\s|:]*-[\s|:-]*")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vargen.prompts import read_captions, read_prompts
+from vargen.data.prompts import read_captions, read_prompts
 from vargen.utils.errors import VargenWarning
 
 pytestmark = pytest.mark.filterwarnings("error::vargen.utils.errors.VargenWarning")

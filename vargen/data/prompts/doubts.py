@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Collection, Sequence
 from itertools import islice
 
-from vargen.prompts.headers import NAMING_COLUMN, is_plain
-from vargen.prompts.records import Wanted, file_among
-from vargen.prompts.rows import NUMBER, Row, rows
+from vargen.data.prompts.headers import NAMING_COLUMN, is_plain
+from vargen.data.prompts.records import Wanted, file_among
+from vargen.data.prompts.rows import NUMBER, Row, rows
 from vargen.utils.errors import VargenWarning, quoted, warn_sparingly
 
 _ROW_NAME = re.compile(r'(?:\d+|\S+\.(?i:png|jpe?g|webp))[,;|\t](?! |\d{3}\b).|"[^"]*"[,;|]"')

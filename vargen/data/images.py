@@ -13,9 +13,9 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from vargen.data.image_formats import DAMAGE, check_size, load_file, load_pixels
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import user_path
-from vargen.utils.image_formats import DAMAGE, check_size, load_file, load_pixels
 
 ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any
 
-from vargen.prompts.records import (
+from vargen.data.prompts.records import (
     FILE_COLUMNS,
     ID_COLUMNS,
     Record,

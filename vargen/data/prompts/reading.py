@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vargen.prompts.headers import find_header
-from vargen.prompts.json_files import is_json, json_records
-from vargen.prompts.lists import doubt_list
-from vargen.prompts.markup import mention_markup
-from vargen.prompts.records import PROMPT_COLUMNS, MissingColumnError, Record, Wanted, matches
-from vargen.prompts.rows import DELIMITERS, widths_below
-from vargen.prompts.tables import table_records
-from vargen.prompts.text import MAX_BYTES, read_text, source_name, tidy_prompt, unfenced
+from vargen.data.prompts.headers import find_header
+from vargen.data.prompts.json_files import is_json, json_records
+from vargen.data.prompts.lists import doubt_list
+from vargen.data.prompts.markup import mention_markup
+from vargen.data.prompts.records import PROMPT_COLUMNS, MissingColumnError, Record, Wanted, matches
+from vargen.data.prompts.rows import DELIMITERS, widths_below
+from vargen.data.prompts.tables import table_records
+from vargen.data.prompts.text import MAX_BYTES, read_text, source_name, tidy_prompt, unfenced
 from vargen.utils.errors import VargenError, VargenWarning, few_warnings, quoted, some
 from vargen.utils.files import find_files, natural_order, user_path
 

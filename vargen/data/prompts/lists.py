@@ -6,10 +6,10 @@ import re
 import warnings
 from itertools import islice
 
-from vargen.prompts.headers import NAMING_COLUMN
-from vargen.prompts.markup import MARKUP
-from vargen.prompts.records import PROMPT_COLUMNS, matches
-from vargen.prompts.rows import DELIMITERS, rows
+from vargen.data.prompts.headers import NAMING_COLUMN
+from vargen.data.prompts.markup import MARKUP
+from vargen.data.prompts.records import PROMPT_COLUMNS, matches
+from vargen.data.prompts.rows import DELIMITERS, rows
 from vargen.utils.errors import VargenWarning, quoted
 
 _FILE = re.compile(r"\S+\.(?:png|jpe?g|webp)\b", re.IGNORECASE)

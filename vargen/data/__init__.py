@@ -1,0 +1,1 @@
+"""Readers of the files that people bring: prompts, captions, images and videos."""
