@@ -241,6 +241,7 @@ class VargenPipeline:
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         image: Any = None,
         mask_image: Any = None,
+        mask_mode: str | None = None,
         image_task: str | None = None,
         known_tokens: Tensor | None = None,
         video: Any = None,
@@ -268,6 +269,7 @@ class VargenPipeline:
             generator: Supplies the seed, as in diffusers.
             image, mask_image: Redraw the part of an image where the mask is white. A raster model
                 sees only what lies above and to the left of it.
+            mask_mode: For a mask with transparency: redraw its `strokes`, or its `holes`.
             image_task: Lumina-mGPT 2.0's image-to-image prompt: `depth`, `canny`, or a subject.
             known_tokens: Tokens to keep, and -1 where to draw; int64 [rows, columns], or a stack.
             video: For a video model, which takes no prompt: what to continue, in place of `image`

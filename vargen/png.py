@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from vargen.utils.errors import VargenError
 from vargen.utils.files import check_version, write_bytes
 
-FORMAT_VERSION = 3  # version 1 has no key from `revision` on, and version 2 no `arithmetic`
+FORMAT_VERSION = 3  # version 1 has no key from `revision` on, version 2 none from `arithmetic`
 KEY = "vargen"
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 MAX_SEGMENT_BYTES = 60_000  # a JPEG's metadata lies in segments of under 64 KiB
@@ -32,6 +32,7 @@ class Settings:
         revision: The commit of a model from the hub.
         lora, lora_digest, lora_scale: Where the adapter lay, what it held, and its strength.
         input, input_digest: The argument that gave some of its tokens, and a digest of those.
+        mask_mode: How a mask's transparency was read.
         num_frames, num_input_frames: Of a clip, and of the video that it continues.
         arithmetic: How the kernel's inputs were rounded; see `utils/arithmetic.py`.
     """
@@ -71,6 +72,7 @@ class Settings:
     num_frames: int | None = None
     num_input_frames: int | None = None
     arithmetic: int = 1
+    mask_mode: str | None = None
 
     def record(self) -> dict[str, Any]:
         """As stored: JSON-ready, with the format's version and without what is unset."""

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from vargen.data.image_files import find_images
-from vargen.data.images import read_image, read_mask
+from vargen.data.images import read_image
 from vargen.utils.errors import VargenError, VargenWarning
 
 RAMP = np.tile(np.arange(0, 256, 17, dtype=np.uint8), (6, 1))
@@ -154,22 +154,6 @@ def test_a_damaged_file_gives_an_image_or_a_message(kind, data):
             assert read_image(bytes(damaged), "mine", max_pixels=10_000).mode == "RGB"
         except VargenError as error:
             assert "mine" in str(error)
-
-
-@pytest.mark.parametrize(
-    ("pixels", "holes", "expected"),
-    [
-        ([0, 255], False, [0, 255]),
-        ([0, 1], False, [0, 255]),
-        ([[0, 255], [255, 255]], True, [0, 255]),  # an alpha channel that says nothing
-        ([[90, 255], [250, 255], [90, 0]], False, [0, 0, 255]),
-        ([[255, 255], [0, 0]], False, [255, 0]),
-        ([[255, 255], [0, 0]], True, [0, 255]),
-    ],
-)
-def test_masks(pixels, holes, expected):
-    mask = read_mask(saved(np.uint8([pixels]), "PNG"), holes=holes)
-    assert np.asarray(mask).tolist() == [expected]
 
 
 def test_every_format_is_found_or_named(tmp_path):

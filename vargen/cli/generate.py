@@ -18,7 +18,7 @@ from vargen.utils.files import slug
 from vargen.utils.limits import MAX_IMAGES
 from vargen.utils.sampling import check_number
 
-CALL_OPTIONS = ("seed", "batch_size", "image", "mask_image", "image_task", "scorer")
+CALL_OPTIONS = ("seed", "batch_size", "image", "mask_image", "mask_mode", "image_task", "scorer")
 NO_PROMPT = 'There is no prompt. Give one, as in: vargen generate "red apple".'
 CLIP_OPTIONS = ("video", "num_frames", "num_input_frames")
 
@@ -49,6 +49,10 @@ def generate(
         Path | None, typer.Option(help="An image to redraw a part of, or to start from.")
     ] = None,
     mask: Annotated[Path | None, typer.Option(help="White where --image is redrawn.")] = None,
+    mask_mode: Annotated[
+        str | None,
+        typer.Option(help="For a mask with transparency: redraw its strokes, or its holes."),
+    ] = None,
     image_task: Annotated[
         str | None, typer.Option(help="For Lumina-mGPT 2.0: depth, canny, or what --image shows.")
     ] = None,
@@ -72,6 +76,7 @@ def generate(
     arguments |= {"method": method, "seed": seed, "batch_size": batch_size}
     arguments |= {"image": image, "mask_image": mask, "image_task": image_task, "scorer": scorer}
     arguments |= {"video": video, "num_frames": num_frames, "num_input_frames": num_input_frames}
+    arguments |= {"mask_mode": mask_mode}
     arguments = options.given(arguments, arguments)
     texts: list[Any] = list(prompt or [])
     if prompts is not None:

@@ -38,6 +38,7 @@ def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
                 "yellow",
             )
         kept = ["prompt", "seed", "method", "device", "precision", "backend", "arithmetic"]
+        kept += stored.keys() & {"mask_mode"}
         kept += ["lora_scale"] * ("lora" in arguments and "lora_scale" in stored)
         left = {k: x for k, x in stored.items() if k not in (*kept, *arguments, *_OF_THE_MODEL)}
         stored = {key: stored[key] for key in kept}
@@ -50,7 +51,24 @@ def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
     expected = {
         key: stored[key] for x, key in pinned.items() if key in stored and x not in arguments
     }
+    if settings.arithmetic == 1 and "mask_image" in arguments:
+        arguments = arguments | _as_first_read(arguments["mask_image"], stored | arguments)
     return stored | arguments | {"expected": expected, "left": left}
+
+
+def _as_first_read(mask: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings 2 record no `mask_mode`: white strokes were redrawn, and otherwise the holes."""
+    import numpy as np
+
+    from vargen.data.images import decode_image
+    from vargen.models.masks import HALF, has_holes
+
+    if not has_holes(layer := decode_image(mask)) or "input" not in settings:
+        return {}
+    layer.putalpha(opacity := layer.getchannel("A").point(lambda level: 255 * (level >= HALF)))
+    painted = np.asarray(layer.convert("L"))[np.asarray(opacity) > 0]
+    mode = "strokes" if painted.size and painted.min() >= 240 else "holes"
+    return {"mask_image": layer, "mask_mode": settings.get("mask_mode", mode)}
 
 
 def _same_model(settings: Settings, name: str) -> bool:
@@ -134,8 +152,8 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
     if stored.get("input_digest") not in (None, settings.input_digest):
         say(f"Warning: {path} was drawn from another image, mask or video than these.", "yellow")
         return
-    # Older files lack these two, and a new release must draw the same.
-    may_differ = {"vargen_version"} | ({"backend", "revision"} - stored.keys())
+    # Older files lack these, and a new release must draw the same.
+    may_differ = {"vargen_version"} | ({"backend", "revision", "mask_mode"} - stored.keys())
     may_differ |= {"model"} if _same_model(before, settings.model) else set()
     if any(stored.get(key) != used.get(key) for key in (stored | used).keys() - may_differ):
         return

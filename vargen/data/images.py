@@ -52,24 +52,6 @@ def read_image(
     return image
 
 
-def read_mask(
-    source: ImageSource, name: object = None, *, max_pixels: int = MAX_PIXELS, holes: bool = False
-) -> Image.Image:
-    """A mask in mode `L`, white where the image is to be redrawn.
-
-    In a mask with transparent holes, as OpenAI's are, the holes are redrawn. White strokes on a
-    transparent layer are themselves redrawn, unless `holes` says that it is of OpenAI's kind.
-    """
-    image = decode_image(source, name, max_pixels=max_pixels)
-    grey = np.asarray(image.convert("L"))
-    if image.mode == "RGBA" and (clear := np.asarray(image.getchannel("A")) < 128).any():
-        strokes = not holes and not clear.all() and (grey[~clear] >= 240).all()
-        grey = (~clear if strokes else clear).astype(np.uint8) * 255
-    elif grey.max() == 1:  # saved from an array of zeros and ones
-        grey = grey * 255
-    return Image.fromarray(grey)
-
-
 def decode_image(
     source: ImageSource, name: object = None, *, max_pixels: int = MAX_PIXELS
 ) -> Image.Image:

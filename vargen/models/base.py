@@ -243,7 +243,7 @@ class Model(Stack):
         layout = self.layout(given.height, given.width)
         if not pictured:
             return [], layout
-        return masked_grids(self, device, given.image, given.mask_image, layout), layout
+        return masked_grids(self, device, given, layout), layout
 
     def encode_inputs(self, given: ModelInputs, device: torch.device) -> Tensor:
         """The tokens of the given images, [images, *layout.shape]."""

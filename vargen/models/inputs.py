@@ -12,14 +12,16 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from vargen.data.images import decode_image, read_image, read_mask
+from vargen.data.images import decode_image, read_image
 from vargen.models.layout import UNKNOWN, Layout
+from vargen.models.masks import has_holes, read_mask
 from vargen.utils.errors import VargenError, VargenWarning
 
 if TYPE_CHECKING:
     from vargen.models.base import Model
 
 ASPECT_TOLERANCE = 0.02
+CHANNELS = (1, 3, 4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class ModelInputs:
     width: int | None = None
     image: Any = None
     mask_image: Any = None
+    mask_mode: str | None = None
     image_task: str | None = None
     known_tokens: Any = None
     video: Any = None
@@ -56,7 +59,7 @@ def list_images(given: Any, name: str) -> list[Any]:
     if array.ndim == 3 and channels_first:
         array = array.transpose(1, 2, 0)
     top = 255 if str(given.dtype).endswith("uint8") else 1
-    shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in (1, 3, 4))
+    shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in CHANNELS)
     if not (shaped and array.size and array.min() >= 0 and array.max() <= top):
         raise VargenError(
             f"{name} must be [H, W, 3] in NumPy or [3, H, W] in torch, as uint8 or from 0 to 1, "
@@ -64,6 +67,16 @@ def list_images(given: Any, name: str) -> list[Any]:
         )
     levels = np.rint(array * (255 / top)).astype(np.uint8)
     return [Image.fromarray(levels[..., 0] if levels.shape[2:] == (1,) else levels)]
+
+
+def list_masks(given: Any) -> list[Any]:
+    """As `list_images`, but an array [masks, H, W] is a batch, as in diffusers."""
+    if isinstance(given, Tensor) and given.ndim == 3:
+        grey = len(given) == 3 and (given == given[0]).all()  # one mask, in RGB
+        given = given if grey else list(given)
+    elif isinstance(given, np.ndarray) and given.ndim == 3 and given.shape[-1] not in CHANNELS:
+        given = list(given)
+    return list_images(given, "mask_image")
 
 
 def encode_image(model: Model, device: torch.device, image: Image.Image, layout: Layout) -> Tensor:
@@ -88,14 +101,16 @@ def warn_of_crop(image: Image.Image, size: tuple[int, int]) -> None:
 
 
 def masked_grids(
-    model: Model, device: torch.device, image: Any, mask: Any, layout: Layout
+    model: Model, device: torch.device, given: ModelInputs, layout: Layout
 ) -> list[Tensor]:
     """Each image's tokens, with `UNKNOWN` in every cell that its mask touches."""
-    if image is None:
+    if given.image is None:
         raise VargenError("mask_image says which part of an image to redraw. Pass image too.")
-    images = [decode_image(one) for one in list_images(image, "image")]
-    masks = [read_mask(one) for one in list_images(mask, "mask_image")] if mask is not None else []
-    masks = masks or [*map(_holes, images)]
+    images = [decode_image(one) for one in list_images(given.image, "image")]
+    if given.mask_image is not None:
+        masks = [read_mask(one, given.mask_mode) for one in list_masks(given.mask_image)]
+    else:
+        masks = [_holes(one, given.mask_mode) for one in images]
     if len(images) != len(masks) and 1 not in (len(images), len(masks)):
         raise VargenError(f"There are {len(masks)} masks for {len(images)} images. Give one each.")
     cells = [_touched_cells(one, layout, model.scale) for one in masks]
@@ -110,20 +125,19 @@ def masked_grids(
     return [grids[i].masked_fill(cells[j], UNKNOWN) for i, j in pairs]
 
 
-def _holes(image: Image.Image) -> Image.Image:
-    if image.mode != "RGBA" or np.asarray(image.getchannel("A")).min() >= 128:
+def _holes(image: Image.Image, mode: str | None) -> Image.Image:
+    if not has_holes(image):
         raise VargenError(
             "Nothing says which part of the image to redraw. Pass mask_image (--mask), white "
             "there, or make that part transparent."
         )
-    return read_mask(image, holes=True)
+    return read_mask(image, mode or "holes")
 
 
 def _touched_cells(mask: Image.Image, layout: Layout, scale: int) -> Tensor:
-    white = mask.point(lambda level: 255 * (level >= 128))
     size = (layout.columns * scale, layout.rows * scale)
     # A box filter keeps a thin stroke, and blurs no edge that lies between two cells.
-    fitted = np.array(ImageOps.fit(white, size, Image.Resampling.BOX))
+    fitted = np.array(ImageOps.fit(mask, size, Image.Resampling.BOX))
     cells = F.max_pool2d(torch.from_numpy(fitted)[None].float(), scale)[0] > 0
     if not cells.any():
         raise VargenError("The mask marks nothing to redraw. Paint that part white.")

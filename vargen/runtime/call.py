@@ -67,6 +67,8 @@ class Call:
         if arguments.output_logprobs:
             check_has_probabilities(model)
         model.check_inputs(arguments)
+        if arguments.mask_mode is not None and arguments.image is None:
+            raise VargenError("mask_mode says how to read an image's mask. Pass image, or omit it.")
         prompts: list[Prompt] = [NO_PROMPT]
         if model.reads_prompts:
             embeds, mask = arguments.prompt_embeds, arguments.prompt_attention_mask
@@ -163,7 +165,7 @@ class Call:
         """All that it takes to draw an image again."""
         loaded, given, (text, negative) = self.loaded, self.arguments, self._own(self.pairs, index)
         network, panels = loaded.network, 1 if given.image_task is None else 2
-        inputs: dict[str, Any] = {"image_task": given.image_task}
+        inputs: dict[str, Any] = {"image_task": given.image_task, "mask_mode": given.mask_mode}
         inputs |= network.model.size_of(self.layout)
         inputs["height"] //= panels
         if self.grids:

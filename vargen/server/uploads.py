@@ -6,8 +6,9 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from vargen.data.images import decode_image, read_image, read_mask
+from vargen.data.images import decode_image, read_image
 from vargen.models.inputs import ASPECT_TOLERANCE
+from vargen.models.masks import read_mask
 from vargen.server.errors import blaming, invalid
 from vargen.server.served_model import Size
 
@@ -26,9 +27,9 @@ def edit_arguments(
         return {"image": image, "mask_image": mask, "image_task": task}, []
     if mask is not None:
         with blaming("mask"):
-            marks = read_mask(mask, "mask", max_pixels=max_pixels, holes=True)
+            marks = read_mask(mask, "holes", "mask", max_pixels=max_pixels)
     elif whole.mode == "RGBA" and whole.getchannel("A").getextrema()[0] < 128:  # type: ignore[operator]
-        marks = read_mask(whole, holes=True)
+        marks = read_mask(whole, "holes")
     else:
         raise invalid(
             "mask",
@@ -42,6 +43,7 @@ def edit_arguments(
     arguments = {
         "image": ImageOps.fit(read_image(whole), size, Image.Resampling.BICUBIC),
         "mask_image": marks.point(lambda x: 255 * (x > 0)),
+        "mask_mode": "holes",
     }
     cropped = "The image is cropped around its centre to the proportions of {}x{}.".format(*size)
     return arguments, [] if _alike(whole.size, size) else [cropped]
