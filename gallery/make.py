@@ -149,7 +149,7 @@ class Gallery:
             from playwright.sync_api import Error, sync_playwright
 
             from vargen.demo.server import serving
-            from vargen.demo.service import Service
+            from vargen.demo.service import DemoService
         except ImportError as error:
             raise VargenError(f"{error}. For demo.png run: pip install '.[dev]'.") from error
 
@@ -162,7 +162,7 @@ class Gallery:
             pipelines = {self.model: self.pipe}
             if companion := getattr(self.pipe.model, "companion", None):  # the race may need it
                 pipelines[companion] = VargenPipeline.from_pretrained(companion)
-            with serving(Service(pipelines), read_report(self.run)) as address:
+            with serving(DemoService(pipelines), read_report(self.run)) as address:
                 first, *others = screenshots(browser, address, self.subject, self.seed)
                 browser.close()
         half = ((first.width - GAP) // 2, (first.height - GAP) // 2)

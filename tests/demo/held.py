@@ -43,7 +43,7 @@ class HeldScheduler(Scheduler):
 
 def holding():
     """Within it, a worker's batches of a `Held` model are held too."""
-    return mock.patch("vargen.serving.Scheduler", HeldScheduler)
+    return mock.patch("vargen.serving.worker.Scheduler", HeldScheduler)
 
 
 def until(condition):

@@ -19,7 +19,7 @@ from toy import toy_pipeline
 from vargen import VargenError
 from vargen.demo.reports import read_report
 from vargen.demo.server import serving
-from vargen.demo.service import Service
+from vargen.demo.service import DemoService
 from vargen.png import read_settings
 
 
@@ -41,7 +41,7 @@ def pixels(record):
 @pytest.fixture(scope="module")
 def site(mini, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gradio")
-    service = Service(
+    service = DemoService(
         {"mini": mini, "held": Held(mini.model), "toy": toy_pipeline(rows=4, columns=6)}
     )
     with pytest.MonkeyPatch.context() as patch:
@@ -93,13 +93,13 @@ def test_a_preview_arrives_and_cancelling_frees_the_worker(site):
     with pytest.raises(AppError, match="limits exact's window"):  # at once, not after the queue
         site.client.predict("fox", method="exact:window=65", api_name="/generate")
     job.cancel()
-    until(lambda: site.service.worker.load() == (0, 0))
+    until(lambda: site.service.worker.load() == [])
 
 
 @pytest.mark.parametrize(("right", "identical"), [(None, True), ("zipar:window=1", False)])
 def test_race(site, right, identical):
     reply = site.client.predict("a", model="toy", right=right, seed=3, api_name="/race")
-    toy = site.service.pipelines["toy"]
+    toy = site.service.models["toy"].pipe
     assert [lane["method"] for lane in reply["lanes"]] == ["ar", right or "exact"]
     for lane in reply["lanes"]:
         assert pixels(lane) == toy("a", method=lane["method"], seed=3).images[0].tobytes()

@@ -16,10 +16,10 @@ from vargen import VargenPipeline
 from vargen.benchmark.plan import Plan
 from vargen.benchmark.run import run_benchmark
 from vargen.demo import racing, views
-from vargen.demo.limits import offered_methods
 from vargen.demo.reports import read_report
+from vargen.demo.requests import offered_methods
 from vargen.demo.server import serving
-from vargen.demo.service import Service
+from vargen.demo.service import DemoService
 from vargen.png import read_settings
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
@@ -44,7 +44,7 @@ def site(mini, tmp_path_factory):
     queries = VargenPipeline.from_pretrained("mini-lpd", device="cpu")
     held, toy = Held(mini.model), toy_pipeline(rows=8, columns=8)
     toy.model.examples = ["a"]
-    service = Service({"mini": mini, "mini-lpd": queries, "held": held, "toy": toy})
+    service = DemoService({"mini": mini, "mini-lpd": queries, "held": held, "toy": toy})
     plan = Plan(["zipar"], num_images=2, features="none", latency_images=1, audit_images=0)
     run_benchmark(toy, plan.checked(), folder := tmp_path_factory.mktemp("run"))
     report = read_report(folder) + HOSTILE
@@ -145,7 +145,7 @@ def test_a_change_of_model_keeps_what_the_visitor_changed_and_no_more(site):
     expect(field(tab, "Prompt")).to_have_value("rocket on blue")
     expect(field(tab, "number input for Images")).to_have_value("2")
     field(tab, "Method").click()
-    suited = offered_methods(site.service.pipelines["mini-lpd"].model)
+    suited = offered_methods(site.service.models["mini-lpd"])
     expect(site.page.get_by_role("option")).to_have_text([re.compile(name) for name in suited])
 
     guidance.fill("9")
@@ -161,7 +161,7 @@ def test_a_change_of_model_keeps_what_the_visitor_changed_and_no_more(site):
 
 
 def pipes(site):
-    return site.service.pipelines.items()
+    return [(name, served.pipe) for name, served in site.service.models.items()]
 
 
 def test_from_the_keyboard_to_a_download(site, mini, tmp_path):
@@ -277,13 +277,13 @@ def test_a_press_during_a_drawing_restarts_it_and_stop_ends_it(site):
         expect(status(tab)).to_have_text("Drawing, 50%")
     expect(tab.locator("figure > .vg-frame img")).to_have_count(1)
     expect(tab.locator(".vg-start")).to_have_attribute("aria-busy", "true")
-    assert site.service.worker.load() == (1, 0)
+    assert site.service.worker.load() == ["running"]
 
     tab.get_by_role("button", name="Stop").click()
     expect(status(tab)).to_have_text("Stopped")
     expect(tab.locator(".vg-start")).to_have_attribute("aria-busy", "false")
     expect(tab.get_by_role("link", name="PNG")).to_have_count(0)
-    until(lambda: site.service.worker.load() == (0, 0))
+    until(lambda: site.service.worker.load() == [])
 
 
 def test_painted_cells_are_redrawn_and_the_others_kept(site, mini, tmp_path):

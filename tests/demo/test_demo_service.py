@@ -10,20 +10,19 @@ from toy import toy_pipeline
 from vargen import VargenError
 from vargen.acceleration import parse_method
 from vargen.demo import comparison, drawing, racing
-from vargen.demo.requests import parse_request
-from vargen.demo.service import MAX_REQUESTS, Service
+from vargen.demo.service import MAX_REQUESTS, DemoService
 
 
 @pytest.fixture
 def service():
-    service = Service({"held": Held(toy_pipeline(rows=4, columns=4).model)})
+    service = DemoService({"held": Held(toy_pipeline(rows=4, columns=4).model)})
     with holding():
         yield service
         service.close()
 
 
 def ask(service, seed=0, methods=("ar",)):
-    return parse_request(service.pipelines, "a", None, methods, seed)
+    return service.check("a", None, methods, seed)
 
 
 def halfway(updates):
@@ -43,7 +42,7 @@ def test_visitors_share_a_batch_and_a_race_runs_alone(service):
     until(lambda: next(race).work)
     third = service.generate(ask(service, 3))
     assert (update := next(third)).state == "waiting" and update.work[0].share == 0
-    service.pipelines["held"].free.set()
+    service.models["held"].pipe.free.set()
     assert [list(one)[-1].state for one in (race, third)] == ["done", "done"]
 
 
@@ -52,7 +51,7 @@ def test_a_request_replaces_only_its_owners_last(service, monkeypatch):
     own, other, new = (service.generate(ask(service), owner) for owner in "aba")
     for updates in (own, other, new):
         next(updates)
-    service.pipelines["held"].free.set()
+    service.models["held"].pipe.free.set()
     assert [list(one)[-1].state for one in (own, other, new)] == ["stopped", "done", "done"]
 
 
@@ -65,7 +64,7 @@ def test_a_full_queue_refuses_and_an_abandoned_request_makes_room(service):
     visitors.pop(0).close()
     visitors.append(service.generate(ask(service)))
     next(visitors[-1])
-    service.pipelines["held"].free.set()
+    service.models["held"].pipe.free.set()
     assert all(list(updates)[-1].state == "done" for updates in visitors)
 
 

@@ -161,7 +161,7 @@ def test_models(server):
         ({"n": 11}, "n", "from 1 to 10"),
         ({"n": True}, None, "true or false"),
         ({"prompt": "fox " * 1001}, "prompt", "limit is 4,000"),
-        ({"prompt": " "}, None, "empty"),
+        ({"prompt": " "}, "prompt", "empty"),
         ({"prompt": ["fox"]}, "prompt", "string"),
         ({"negative_prompt": "x" * 4001}, "negative_prompt", "limit"),
         ({"size": "64x128"}, "size", "auto, 64x64"),

@@ -12,7 +12,7 @@ from server_kit import eventually, metric, same, server_thread
 from vargen import Scheduler
 from vargen.runtime.call import Call
 from vargen.server import process, replies
-from vargen.server.limits import Limits
+from vargen.serving.limits import Limits
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ from vargen.cli.methods import methods
 from vargen.cli.models import models
 from vargen.cli.report import report
 from vargen.cli.score import score
-from vargen.cli.serve import serve
+from vargen.cli.serve import ServeCommand, serve
 from vargen.cli.speed import speed
 from vargen.cli.train import train
 from vargen.cli.train_drafter import train_drafter
@@ -46,7 +46,7 @@ for command in (
     train,
     train_drafter,
 ):
-    app.command()(checked(command))
+    app.command(cls=ServeCommand if command is serve else None)(checked(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -56,17 +56,16 @@ def demo(
 
     from vargen.demo.reports import read_report
     from vargen.demo.server import serving
-    from vargen.demo.service import Service
+    from vargen.demo.service import DemoService
 
     report = None if run is None else read_report(run)
     pipelines = {name: options.open_pipeline(arguments | {"model": name}) for name in names}
-    for name, pipe in pipelines.items():  # a missing file shows now, not to the first visitor
-        say(f"Loading {name} ...", "dim")
-        for example in pipe.model.examples[:1]:
-            pipe.warm_up(example)
+    say(f"Loading {', '.join(names)} ...", "dim")
+    service = DemoService(pipelines)
+    service.warm_up()
     if host not in LOOPBACK:
         say(f"Warning: there is no login. Anyone who can reach {host} can use the demo.", "yellow")
-    with serving(Service(pipelines), report, host, port) as address, suppress(KeyboardInterrupt):
+    with serving(service, report, host, port) as address, suppress(KeyboardInterrupt):
         print(address, flush=True)
         say("Open that address in a browser. Ctrl-C stops the demo.")
         _wait()

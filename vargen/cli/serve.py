@@ -3,19 +3,40 @@
 from __future__ import annotations
 
 import importlib.util
+import os
+import re
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from vargen.cli import options
 from vargen.cli.console import say, show
-from vargen.server.limits import Limits
-from vargen.utils.errors import VargenError
+from vargen.serving.limits import Limits
+from vargen.utils.errors import VargenError, quoted, unknown
 from vargen.utils.sampling import check_number
 
-LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
+LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "python_multipart", "httptools")
+LOG_LEVELS = ("debug", "info", "warning", "error")
 # The other model options describe one checkpoint.
 FOR_ANY_MODEL = {"model", "device", "precision", "compile", "backend"}
+
+
+class ServeCommand(TyperCommand):
+    """Reads each flag from a variable too, and refuses one that is given twice."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.auto_envvar_prefix = "VARGEN"
+        if "://" in os.environ.get("VARGEN_PORT", ""):  # Kubernetes' own, for a service "vargen"
+            del os.environ["VARGEN_PORT"]
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if given.count(option) > 1 and not option.multiple:
+                raise VargenError(
+                    f"{option.opts[0]} is given twice, and holds for the whole server. Keep one, "
+                    "and start another server for the other."
+                )
+        return super().parse_args(ctx, args)
 
 
 def _limit(help: str) -> Any:
@@ -38,23 +59,36 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port; 0 takes a free one.")] = 8000,
     api_key: Annotated[
-        list[str] | None,
-        typer.Option(help="A key that clients must send; repeatable.", envvar="VARGEN_API_KEY"),
+        list[str] | None, typer.Option(help="A key that clients must send; repeatable.")
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="A web page's origin that may call it; repeatable.")
+    ] = None,
+    show_paths: Annotated[
+        bool, typer.Option("--show-paths", help="Let clients see the paths of models and drafters.")
+    ] = False,
+    log_level: Annotated[str, typer.Option(help="debug, info, warning or error.")] = "info",
     batch_size: options.BatchSize = None,
     max_body_mb: Annotated[int, _limit("Megabytes in a request.")] = Limits.max_body_mb,
-    max_pixels: Annotated[int, _limit("Pixels of an upload, or of a size.")] = Limits.max_pixels,
+    max_pixels: Annotated[
+        int | None, _limit("Pixels of an upload (65 million), and of a size (4096 squared).")
+    ] = None,
     max_n: Annotated[int, _limit("Images in a request.")] = Limits.max_n,
     max_prompt: Annotated[int, _limit("Characters in a prompt.")] = Limits.max_prompt,
     max_window: Annotated[int, _limit("The widest window in a request.")] = Limits.max_window,
-    max_queue: Annotated[int, _limit("Images waiting or running.")] = Limits.max_queue,
+    max_queue: Annotated[int, _limit("Images waiting, running or unsent.")] = Limits.max_queue,
     max_schedulers: Annotated[
         int, _limit("Models and methods that hold a KV cache at once.")
     ] = Limits.max_schedulers,
+    client_timeout: Annotated[float, _limit("Seconds that a client may stall.")] = 30,
     **arguments: Any,
 ) -> None:
     """Serve the OpenAI Images API, with continuous batching."""
     check_number("--port", port, 0, 65535, whole=True)
+    check_number("--client-timeout", client_timeout, 0.1, 86_400)
+    if log_level.lower() not in LOG_LEVELS:
+        raise unknown("log level", log_level, LOG_LEVELS)
+    origins = [_origin(text) for text in allow_origin or ()]
     limits = Limits(
         max_body_mb, max_pixels, max_n, max_prompt, max_window, max_queue, max_schedulers
     )
@@ -68,26 +102,43 @@ def serve(
         )
 
     from vargen.server import process
+    from vargen.server.app import create_app
 
     with process.bind(host, port) as bound:
         if process.is_public(bound) and not keys:
             say(f"Warning: anyone who can reach {host} can use this. Set --api-key.", "yellow")
 
-        from vargen.server.app import create_app
-
         pipelines = {}
         for name, source in sources.items():
             say(f"Loading {source} ...", "dim")
-            pipelines[name] = options.open_pipeline(arguments | {"model": source})
+            pipelines[name] = pipe = options.open_pipeline(arguments | {"model": source})
+            say(f"It runs on {pipe.device} at {pipe.precision}.", "dim")
         app = create_app(
-            pipelines, methods=method or (), api_keys=keys, limits=limits, batch_size=batch_size
+            pipelines,
+            methods=method or (),
+            api_keys=keys,
+            limits=limits,
+            batch_size=batch_size,
+            allow_origins=origins,
+            show_paths=show_paths,
         )
 
         def ready() -> None:
             show(process.base_url(bound))
             say("That is the base URL for OpenAI's clients. Ctrl-C stops the server.")
 
-        process.run(app, bound, ready)
+        process.run(app, bound, ready, log_level.lower(), client_timeout)
+
+
+def _origin(text: str) -> str:
+    """As a browser spells it."""
+    origin = re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", text.strip().lower().rstrip("/"))
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*?#@,]+", origin):
+        raise VargenError(
+            f"{quoted(text)} is no origin. Give --allow-origin a scheme and a host with no path, "
+            "such as https://example.com or http://localhost:3000, or * for every page."
+        )
+    return origin
 
 
 def _sources(

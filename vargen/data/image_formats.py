@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import re
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator
 from functools import cache
@@ -14,7 +13,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError, warn
 
 # Pillow hands EPS to Ghostscript, which runs it as a program, and only recognises the others.
 _UNREAD_FORMATS = frozenset({"EPS", "BUFR", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"})
@@ -53,13 +52,13 @@ def load_file(file: IO[bytes], what: str, max_pixels: int, again: bool = False) 
         load_pixels(image, what)
         if image.format == "JPEG2000" and _has_wrapped_highlights(image, file):
             message = f"The highlights of {what} may have turned black or clear, as Pillow misreads"
-            warnings.warn(f"{message} its deep colour. Save it as PNG.", VargenWarning, 2)
+            warn(f"{message} its deep colour. Save it as PNG.")
         if damaged:
             message = f"The pixels of {what} fail their checksum, so some may be wrong."
-            warnings.warn(f"{message} Copy the file again.", VargenWarning, 2)
+            warn(f"{message} Copy the file again.")
         if image.format == "TIFF" and _has_more_planes(image):
             message = f"Only the first page or band of {what} is read."
-            warnings.warn(f"{message} Save each as a file of its own.", VargenWarning, 2)
+            warn(f"{message} Save each as a file of its own.")
         return image
     except VargenError:
         raise
@@ -124,10 +123,10 @@ def load_pixels(image: Image.Image, what: str) -> None:
     if planar and image.mode in ("LA", "PA") and not image.getchannel("A").getbbox():
         image.putalpha(255)
         message = f"The transparency of {what} is ignored, as Pillow misreads its separate plane."
-        warnings.warn(f"{message} Save it as PNG.", VargenWarning, 2)
+        warn(f"{message} Save it as PNG.")
     if wide and np.asarray(image.convert("RGB")).max() <= 4096 // 256:
         message = f"{what} has 16 bits a channel, but uses at most 12 of them"
-        warnings.warn(f"Nearly black: {message}. Rescale it.", VargenWarning, 2)
+        warn(f"Nearly black: {message}. Rescale it.")
 
 
 def _chunks(png: IO[bytes]) -> Iterator[tuple[bytes, memoryview, bool]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import struct
-import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
@@ -14,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vargen.data.image_formats import DAMAGE, check_size, load_file, load_pixels
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError, warn
 from vargen.utils.files import user_path
 
 ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image
@@ -126,7 +125,7 @@ def _to_eight_bits(image: Image.Image, what: str) -> Image.Image:
         if 0 < high < 4096:
             shade = "white" if inverted else "black"
             message = f"{what} has 16 bits, but its highest value is {high:.0f}"
-            warnings.warn(f"Nearly {shade}: {message} of 65535. Rescale it.", VargenWarning, 2)
+            warn(f"Nearly {shade}: {message} of 65535. Rescale it.")
     elif low > -0.01 and high < 1.01:
         white = 1
     elif low >= 0 and high <= 255 and (high > 32 or (samples == samples.round()).all()):

@@ -12,8 +12,7 @@ import gradio as gr
 from vargen.demo import comparison, racing
 from vargen.demo.drawing import Frame
 from vargen.demo.encoding import png_base64
-from vargen.demo.requests import choose_model, parse_request
-from vargen.demo.service import Service
+from vargen.demo.service import DemoService
 from vargen.demo.updates import Update
 from vargen.utils.errors import VargenError
 
@@ -28,7 +27,7 @@ def messages() -> Iterator[None]:
         raise gr.Error(text, print_exception=False) from None
 
 
-def add_api(service: Service) -> None:
+def add_api(service: DemoService) -> None:
     """Add the routes to the `gr.Blocks` that is being built."""
 
     def generate(
@@ -46,15 +45,8 @@ def add_api(service: Service) -> None:
         """Draw images. Replies stream, and the last has the state `done`."""
         sampling = _sampling(guidance_scale, temperature, top_k, top_p)
         with messages():
-            request = parse_request(
-                service.pipelines,
-                prompt,
-                model,
-                [method],
-                seed,
-                images,
-                negative_prompt,
-                **sampling,
+            request = service.check(
+                prompt, model, [method], seed, images, negative_prompt, **sampling
             )
             for update in service.generate(request):
                 yield _reply(update) | {"images": [_frame(frame) for frame in update.work or ()]}
@@ -74,13 +66,9 @@ def add_api(service: Service) -> None:
         """Time two methods on one prompt and seed."""
         sampling = _sampling(guidance_scale, temperature, top_k, top_p)
         with messages():
-            usual = racing.default_rivals(
-                service.pipelines[choose_model(service.pipelines, model)].model
-            )
+            usual = racing.default_rivals(service.model(model).pipe.model)
             methods = [left or usual[0], right or usual[1]]
-            request = parse_request(
-                service.pipelines, prompt, model, methods, seed, 1, negative_prompt, **sampling
-            )
+            request = service.check(prompt, model, methods, seed, 1, negative_prompt, **sampling)
             for update in service.race(request):
                 reply = _reply(update)
                 if update.state == "done":

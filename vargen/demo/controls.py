@@ -10,9 +10,10 @@ import gradio as gr
 
 from vargen.demo import views
 from vargen.demo.encoding import SMALL_SIDE
-from vargen.demo.limits import Pipelines, offered_methods
-from vargen.demo.requests import MAX_IMAGES, Request, parse_request
+from vargen.demo.requests import MAX_IMAGES, offered_methods
 from vargen.models.base import Model
+from vargen.serving.requests import ImageRequest
+from vargen.serving.service import Service
 
 # For events that only change the form. They skip the queue, so they work while it is full.
 AT_ONCE: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "private"}
@@ -40,7 +41,7 @@ def method_string(name: object, options: object) -> str:
 class MethodPicker:
     """A method, its options as a method string spells them, and a card that explains both."""
 
-    def __init__(self, title: str, pipelines: Pipelines, model: gr.Dropdown) -> None:
+    def __init__(self, title: str, service: Service, model: gr.Dropdown) -> None:
         with gr.Row():
             # Any value passes Gradio's check: ours knows the model, and words it better.
             self.name = gr.Dropdown(label=title, allow_custom_value=True, **LIST)
@@ -48,7 +49,7 @@ class MethodPicker:
         self.card = panel()
 
         def explain(model: str, name: str, options: str) -> str:
-            return views.method_card(method_string(name, options), model, pipelines)
+            return views.method_card(method_string(name, options), model, service)
 
         gr.on(
             [model.change, self.name.change, self.options.blur, self.options.submit],
@@ -72,14 +73,14 @@ class Form:
 
     def __init__(
         self,
-        pipelines: Pipelines,
+        service: Service,
         tab: str,
         action: str,
         titles: Sequence[str],
         usual: Callable[[Model], Sequence[str]],
     ) -> None:
-        self.pipelines, self.tab, self.usual, self.single = pipelines, tab, usual, len(titles) == 1
-        names = list(pipelines)
+        self.service, self.tab, self.usual, self.single = service, tab, usual, len(titles) == 1
+        names = list(service.models)
         with gr.Column(elem_classes=["vg-form", "vg-ask"], min_width=0):
             self.prompt = gr.Textbox(label="Prompt", max_lines=4, elem_classes="vg-prompt")
             self.examples = panel()
@@ -95,7 +96,7 @@ class Form:
                 )
                 self.seed = gr.Textbox(label="Seed", placeholder="random", **BOX)
             self.about = panel()
-            self.pickers = [MethodPicker(title, pipelines, self.model) for title in titles]
+            self.pickers = [MethodPicker(title, service, self.model) for title in titles]
             self.images = slider("Images", 1, MAX_IMAGES, 1, visible=self.single)
             with gr.Accordion("Sampling", open=False):
                 self.sampling = {
@@ -113,10 +114,9 @@ class Form:
         """The controls that `request` reads."""
         return {self.model, self.seed, self.negative, *self._fields, *self._methods}
 
-    def request(self, values: dict[Any, Any]) -> Request:
+    def request(self, values: dict[Any, Any]) -> ImageRequest:
         """Check the form's values."""
-        return parse_request(
-            self.pipelines,
+        return self.service.check(
             values[self.prompt],
             values[self.model],
             [method_string(values[one.name], values[one.options]) for one in self.pickers],
@@ -136,7 +136,7 @@ class Form:
 
     def _preset(self, name: str) -> dict[str, Any]:
         """What the form starts with for a model; its `fields` go with `_fields`."""
-        pipe = self.pipelines[name]
+        pipe = self.service.models[name].pipe
         model = pipe.model
         small = max(model.grid) * model.scale <= SMALL_SIDE
         fields: list[dict[str, Any]] = [
@@ -150,7 +150,7 @@ class Form:
         return {
             "fields": fields,
             "methods": list(self.usual(model)),
-            "choices": offered_methods(model),
+            "choices": offered_methods(self.service.models[name]),
             "cards": [views.examples(model), views.model_card(pipe)],
         }
 
@@ -163,7 +163,7 @@ class Form:
         for picker, method in zip(self.pickers, first["methods"], strict=True):
             picker.name.choices = [(choice, choice) for choice in first["choices"]]
             picker.name.value = method
-            picker.card.value = views.method_card(method, name, self.pipelines)
+            picker.card.value = views.method_card(method, name, self.service)
 
         following = [*self._fields, *self._methods]
         arguments = f"{json.dumps(self.tab)}, {json.dumps(presets)}"

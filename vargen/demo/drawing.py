@@ -12,11 +12,12 @@ from functools import partial
 from PIL import Image
 
 from vargen.demo import cells
-from vargen.demo.requests import Request
 from vargen.demo.updates import TICK_SECONDS
 from vargen.png import Settings
 from vargen.runtime.outputs import Generated
-from vargen.serving import Preview, Worker
+from vargen.serving.requests import ImageRequest
+from vargen.serving.submission import Preview
+from vargen.serving.worker import Worker
 
 PREVIEW_SHARE = 0.2  # of the time spent on tokens
 MAX_CREDIT_SECONDS = 0.1  # so that an idle server saves up no long run of previews
@@ -85,18 +86,14 @@ class PreviewBudget:
 class Drawing:
     """A `Task` whose work is a `Frame` for each image."""
 
-    def __init__(self, worker: Worker, budget: PreviewBudget, request: Request) -> None:
-        self.request, self._budget = request, budget
+    def __init__(self, worker: Worker, budget: PreviewBudget, request: ImageRequest) -> None:
+        self.request, self._worker, self._budget = request, worker, budget
         seeds = range(request.seed, request.seed + request.images)
         self._frames = tuple(map(Frame, seeds))
         self._began: dict[int, float] = {}
         self._lock = threading.Lock()
-        shared = {"prompt": request.prompt, "known_tokens": request.known_tokens, **request.options}
-        images = [shared | {"seed": seed} for seed in seeds]
         with self._lock:  # the first preview may come before `submit` has returned
-            self._submission = worker.submit(
-                request.pipe, images, request.methods[0], self._watch, TICK_SECONDS
-            )
+            self._submission = worker.submit(request, self._watch, TICK_SECONDS)
             self.futures = self._submission.results
 
     @property
@@ -109,7 +106,7 @@ class Drawing:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (*self.request.notes, *self._submission.notes)
+        return tuple(self._submission.notes)
 
     def progress(self) -> tuple[Frame, ...]:
         for index, future in enumerate(self.futures):
@@ -127,7 +124,7 @@ class Drawing:
     result = progress
 
     def cancel(self) -> None:
-        self._submission.cancel()
+        self._worker.release(self._submission)
 
     def _set(self, index: int, frame: Frame) -> None:
         with self._lock:

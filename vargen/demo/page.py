@@ -15,8 +15,8 @@ from vargen.demo import views
 from vargen.demo.api import add_api
 from vargen.demo.controls import AT_ONCE, Form, panel
 from vargen.demo.racing import default_rivals
-from vargen.demo.requests import redraw
-from vargen.demo.service import MAX_REQUESTS, Service
+from vargen.demo.requests import MAX_REQUESTS, redraw
+from vargen.demo.service import DemoService
 from vargen.utils.errors import VargenError
 
 LOST = "The demo's server did not answer. Check that it is running, and try again."
@@ -27,18 +27,17 @@ def read_asset(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-def build_page(service: Service, report: str | None) -> gr.Blocks:
+def build_page(service: DemoService, report: str | None) -> gr.Blocks:
     """The page and the API, ready to launch."""
-    pipelines = service.pipelines
     with gr.Blocks(title="vargen", analytics_enabled=False) as page:
         panel(views.render("header"))
         with gr.Tab("Generate"), gr.Column(elem_id="vg-generate", elem_classes="vg-tab"):
             form = Form(
-                pipelines, "vg-generate", "Generate", ["Method"], lambda m: [default_method(m)]
+                service, "vg-generate", "Generate", ["Method"], lambda m: [default_method(m)]
             )
             _add_output(service, form)
         with gr.Tab("Race"), gr.Column(elem_id="vg-race", elem_classes="vg-tab"):
-            form = Form(pipelines, "vg-race", "Start the race", ["Left", "Right"], default_rivals)
+            form = Form(service, "vg-race", "Start the race", ["Left", "Right"], default_rivals)
             _add_output(service, form)
         with gr.Tab("Benchmark"):
             panel(views.benchmark(report), elem_id="vg-benchmark")
@@ -51,7 +50,7 @@ def _when_lost(html: str) -> str:
     return f"element.closest('.vg-tab').addEventListener('vg-lost', () => props.value = {html});"
 
 
-def _add_output(service: Service, form: Form) -> None:
+def _add_output(service: DemoService, form: Form) -> None:
     """The column of results. A mistake is shown above them, and leaves them as they are."""
     triggers = [form.start.click]
     with gr.Column(elem_classes="vg-output", min_width=0):

@@ -12,11 +12,12 @@ from PIL import Image
 from vargen.acceleration import Method, default_method
 from vargen.acceleration.registry import ready_methods
 from vargen.demo import cells
-from vargen.demo.requests import Request
 from vargen.models.base import Model
 from vargen.runtime.outputs import Generated
 from vargen.runtime.progress import Progress
-from vargen.serving import Worker, noted_warnings
+from vargen.serving.requests import ImageRequest
+from vargen.serving.worker import Worker
+from vargen.utils.errors import collected_warnings
 
 # Runs of each method, by the seconds that the first round stays under: a short race is noisy,
 # and cheap to repeat.
@@ -59,7 +60,7 @@ Watch = Callable[[Lap | None], None]
 class Race:
     """A `Task` that has the worker to itself, so that it times true."""
 
-    def __init__(self, worker: Worker, request: Request) -> None:
+    def __init__(self, worker: Worker, request: ImageRequest) -> None:
         self._lap: Lap | None = None
         self._notes: list[str] = []
         self._stopped = False
@@ -87,8 +88,8 @@ class Race:
         self._stopped = True
         self.futures[0].cancel()
 
-    def _run(self, request: Request) -> tuple[Lane, ...]:
-        with noted_warnings(self._notes):
+    def _run(self, request: ImageRequest) -> tuple[Lane, ...]:
+        with collected_warnings(self._notes):
             return race(request, self._watch)
 
     def _watch(self, lap: Lap | None) -> None:
@@ -104,7 +105,7 @@ def default_rivals(model: Model) -> tuple[str, str]:
     return first, next((name for name in (default_method(model), *names) if name != first), first)
 
 
-def race(request: Request, watch: Watch = lambda lap: None) -> tuple[Lane, ...]:
+def race(request: ImageRequest, watch: Watch = lambda lap: None) -> tuple[Lane, ...]:
     """A lane for each method: the median of its runs, which take turns with the others'.
 
     Args:
@@ -140,7 +141,7 @@ def replay_pace(lanes: Sequence[Lane]) -> float:
     return min(PACES, key=lambda pace: abs(np.log(pace * longest / REPLAY_SECONDS)))
 
 
-def _run(request: Request, method: Method, watch: Watch) -> Lane:
+def _run(request: ImageRequest, method: Method, watch: Watch) -> Lane:
     ticks: list[float] = []
     told = 0.0
 

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vargen.demo.page import build_page, read_asset
-from vargen.demo.service import Service
+from vargen.demo.service import DemoService
 from vargen.demo.theme import theme
 from vargen.utils.errors import VargenError
 
@@ -52,7 +52,10 @@ def _error(message: str, status: int) -> JSONResponse:
 
 @contextmanager
 def serving(
-    service: Service, report: str | None = None, host: str = "127.0.0.1", port: int | None = None
+    service: DemoService,
+    report: str | None = None,
+    host: str = "127.0.0.1",
+    port: int | None = None,
 ) -> Iterator[str]:
     """Serve the demo while the block runs, and give its address.
 

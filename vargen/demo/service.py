@@ -1,24 +1,23 @@
-"""What the page and the API share: the models, the worker, and each visitor's requests."""
+"""What the page and the API share: each visitor's requests."""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
 from vargen.demo.drawing import Drawing, PreviewBudget
-from vargen.demo.limits import Pipelines
 from vargen.demo.racing import Race
-from vargen.demo.requests import MAX_IMAGES, Request
+from vargen.demo.requests import LIMITS, MAX_REQUESTS
 from vargen.demo.updates import TICK_SECONDS, Update
-from vargen.serving import Busy, Worker
+from vargen.pipeline import VargenPipeline
+from vargen.serving.requests import Busy, ImageRequest
+from vargen.serving.service import Service
 
-MAX_REQUESTS = 16
-MAX_SCHEDULERS = 2  # each holds a KV cache
 CHECK_SECONDS = 1.0  # a mistake that is found by then leaves the last results on the page
 HANDOVER_SECONDS = 3.0
 
@@ -62,20 +61,20 @@ class _Entry:
     told: threading.Event = field(default_factory=threading.Event)  # its last update has gone
 
 
-class Service:
+class DemoService(Service):
     """Visitors' images share the worker's batches. A race has the worker to itself."""
 
-    def __init__(self, pipelines: Pipelines) -> None:
-        self.pipelines, self.budget = pipelines, PreviewBudget()
-        self.worker = Worker(None, MAX_SCHEDULERS, MAX_REQUESTS * MAX_IMAGES)
+    def __init__(self, pipelines: Mapping[str, VargenPipeline]) -> None:
+        super().__init__(pipelines, LIMITS, models_draft=True, show_paths=True)
+        self.budget = PreviewBudget()
         self._lock = threading.Lock()
         self._entries: list[_Entry] = []
 
-    def generate(self, request: Request, owner: object = None) -> Updates:
+    def generate(self, request: ImageRequest, owner: object = None) -> Updates:
         """Updates whose work is a `Frame` for each image. It replaces its owner's last request."""
         return self._follow(partial(Drawing, self.worker, self.budget, request), owner)
 
-    def race(self, request: Request, owner: object = None) -> Updates:
+    def race(self, request: ImageRequest, owner: object = None) -> Updates:
         """The same, but the work is a `Lap`, and at last a `Lane` for each method."""
         return self._follow(partial(Race, self.worker, request), owner)
 
@@ -86,7 +85,7 @@ class Service:
     def close(self) -> None:
         """Stop every request, and wait for the step under way."""
         self._stop(lambda _: True)
-        self.worker.close(finish=False)
+        self.worker.close()
 
     def _stop(self, chosen: Callable[[_Entry], bool]) -> list[_Entry]:
         entries = list(filter(chosen, list(self._entries)))

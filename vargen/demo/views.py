@@ -13,13 +13,13 @@ from vargen.acceleration import parse_method
 from vargen.acceleration.registry import spell
 from vargen.demo import comparison, racing
 from vargen.demo.encoding import SMALL_SIDE, data_url
-from vargen.demo.limits import Pipelines, choose_method, offered_drafts, offered_options
-from vargen.demo.requests import Request, choose_model
 from vargen.demo.updates import Update
 from vargen.models.base import Model
 from vargen.models.conditioning.classes import ClassModel
 from vargen.models.families.mini import MiniModel
 from vargen.pipeline import VargenPipeline
+from vargen.serving.requests import ImageRequest
+from vargen.serving.service import Service
 from vargen.utils.errors import UnknownPrompt, VargenError
 from vargen.utils.files import slug
 
@@ -87,33 +87,35 @@ def model_card(pipe: VargenPipeline) -> str:
     return render("model_card", pipe=pipe, width=width, height=height, words=words)
 
 
-def method_card(text: str, name: object, pipelines: Pipelines) -> str:
+def method_card(text: str, name: object, service: Service) -> str:
     """What a method promises, its options within the demo's limits, and any mistake in them."""
     method, mistake, rows = None, None, []
     try:
-        pipe = pipelines[choose_model(pipelines, name)]
+        served = service.model(name)
+        pipe = served.pipe
         model, bare = pipe.model, parse_method(text.partition(":")[0])
         bare.check(model)
         method, defaults = bare, bare.resolved(pipe.network).options
-        for key, option in offered_options(method.kind, model).items():
+        for key, option in served.options(method.kind).items():
             values = option.values
             if key == "draft":
-                values = ", ".join(offered_drafts(method.kind, model, pipelines))
+                values = ", ".join(served.choices(method.kind))
             default = "" if defaults[key] is None else f"={spell(defaults[key])}"
             rows.append((key + default, option.help, values))
-        method = choose_method(text, model, pipelines)
+        method = served.method(text)
     except VargenError as error:
         mistake = _message(error)
     promise = method and PROMISES[method.guarantee]
     return render("method_card", method=method, promise=promise, rows=rows, mistake=mistake)
 
 
-def images(request: Request, update: Update) -> str:
+def images(request: ImageRequest, update: Update) -> str:
     """The Generate tab's results."""
-    return _results("images", request, update, shape=_shape(request), editable=request.editable)
+    editable = request.pipe.model.keeps_tokens
+    return _results("images", request, update, shape=_shape(request), editable=editable)
 
 
-def race(request: Request, update: Update) -> str:
+def race(request: ImageRequest, update: Update) -> str:
     """The Race tab's results, with what `replay.js` needs."""
     if update.state != "done":
         return _results("racing", request, update)
@@ -141,7 +143,7 @@ def race(request: Request, update: Update) -> str:
     )
 
 
-def _results(macro: str, request: Request, update: Update, **values: Any) -> str:
+def _results(macro: str, request: ImageRequest, update: Update, **values: Any) -> str:
     return render(macro, "results.html", request=request, update=update, **values)
 
 
@@ -154,7 +156,7 @@ def _message(error: Exception) -> list[str]:
     return ["The demo's terminal has the cause."]
 
 
-def _shape(request: Request) -> str:
+def _shape(request: ImageRequest) -> str:
     """The style of an image's frame."""
     model = request.pipe.model
     rows, columns = model.grid

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 from vargen.data.images import decode_image, read_image
 from vargen.models.layout import UNKNOWN, Layout
 from vargen.models.masks import has_holes, read_mask
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError, warn
 
 if TYPE_CHECKING:
     from vargen.models.base import Model
@@ -92,10 +91,9 @@ def encode_image(model: Model, device: torch.device, image: Image.Image, layout:
 def warn_of_crop(image: Image.Image, size: tuple[int, int]) -> None:
     """Say so if an image must lose a part of itself to fill this width and height."""
     if not _same_proportions(image.size, size):
-        warnings.warn(
+        warn(
             f"An image of {image.width}x{image.height} is cropped around its centre to the "
             f"proportions of {size[0]}x{size[1]}. Crop it yourself to keep another part.",
-            VargenWarning,
             stacklevel=3,
         )
 

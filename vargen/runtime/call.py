@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
@@ -23,7 +22,7 @@ from vargen.runtime.likelihood import token_logprobs
 from vargen.runtime.loaded_method import LoadedMethod
 from vargen.runtime.outputs import Generated, check_output_type
 from vargen.runtime.progress import Finished
-from vargen.utils.errors import VargenError, VargenWarning, few_warnings
+from vargen.utils.errors import VargenError, few_warnings, warn
 from vargen.utils.limits import MAX_BEST_OF
 from vargen.utils.sampling import Sampling, check_number
 
@@ -95,7 +94,7 @@ class Call:
         negatives = request.list_negatives(arguments.negative_prompt, len(prompts))
         if any(text and not x.guided for text, x in zip(negatives, self.samplings, strict=True)):
             message = "negative_prompt does nothing unless guidance_scale is above 1."
-            warnings.warn(message, VargenWarning, stacklevel=3)
+            warn(message, 3)
         self.seeds = request.list_seeds(arguments.seed, arguments.generator, images, self.best_of)
         self.pairs = list(zip(prompts, negatives, strict=True))
         with loaded.network.computing():

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from functools import partial
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import RedirectResponse, Response
-from starlette.types import Scope
 
 from vargen import __version__
+from vargen.acceleration import method_names
 from vargen.pipeline import VargenPipeline
 from vargen.server import bodies, schemas
-from vargen.server.errors import ApiError, failure
 from vargen.server.guard import Guard
-from vargen.server.limits import Limits
-from vargen.server.pending import PendingRequest
-from vargen.server.replies import reply
-from vargen.server.served_model import ServedModel, choose_model
-from vargen.server.service import Service
-from vargen.server.uploads import edit_arguments
-
-MAX_DECODERS = 2  # uploads that are decoded at once; each may take a few hundred megabytes
-CLIENT_LEFT = 499  # nobody reads it
+from vargen.server.replies import Reply
+from vargen.server.service import ApiService
+from vargen.server.uploads import with_uploads
+from vargen.serving.limits import UPLOAD_PIXELS, Limits
+from vargen.serving.served_model import ServedModel
 
 
 def create_app(
@@ -37,35 +32,31 @@ def create_app(
     api_keys: Sequence[str] = (),
     limits: Limits | None = None,
     batch_size: int | None = None,
+    allow_origins: Sequence[str] = (),
+    show_paths: bool = False,
 ) -> FastAPI:
-    """The ASGI app for some pipelines, by the names that clients use; the first is the default.
-
-    Args:
-        methods: The first that suits a model is its default. Requests may use their drafters.
-    """
-    service = Service(pipelines, methods, limits or Limits(), batch_size)
+    """The ASGI app for some pipelines; see `Service`, and the flags of `vargen serve`."""
+    service = ApiService(pipelines, limits or Limits(), methods, batch_size, show_paths=show_paths)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        service.worker.close(finish=False)  # every connection has ended by now
+        service.worker.close()  # every connection has ended by now
 
-    def refuse(scope: Scope, error: ApiError) -> Response:
-        return service.record(scope, error).response()
-
-    async def handle(request: Request, error: Exception) -> Response:
-        if isinstance(error, ClientDisconnect):
-            return Response(status_code=CLIENT_LEFT)
-        if isinstance(error, HTTPException):
-            hint = " The base URL ends in /v1; /docs lists the routes." * (error.status_code > 400)
-            text = f"{error.detail.rstrip('.')}.{hint}"
-            error = ApiError(error.status_code, text, "invalid_request")
-        return refuse(request.scope, error if isinstance(error, ApiError) else failure(error))
+    async def refuse(request: Request, error: Exception) -> Response:
+        return service.refusal(request.scope, error).response()
 
     app = FastAPI(title="vargen", version=__version__, lifespan=lifespan, redoc_url=None)
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, handle)
-    app.add_middleware(Guard, keys=api_keys, max_body_mb=service.limits.max_body_mb, refuse=refuse)
+    app.add_exception_handler(HTTPException, refuse)
+    app.add_middleware(Guard, service=service, keys=api_keys)
+    if allow_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allow_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "x-should-retry", "retry-after"],
+        )
     app.state.service = service
     _add_image_routes(app, service)
     _add_other_routes(app, service)
@@ -73,46 +64,35 @@ def create_app(
     return app
 
 
-def _add_image_routes(app: FastAPI, service: Service) -> None:
-    documented: dict[str, Any] = {"response_model": schemas.Images}
-    decoders = asyncio.Semaphore(MAX_DECODERS)
-
-    @app.post("/v1/images/generations", **documented)
-    async def generate(request: Request) -> Response:
+def _add_image_routes(app: FastAPI, service: ApiService) -> None:
+    @app.post("/v1/images/generations", response_model=schemas.Images)
+    async def generate(http: Request) -> Response:
         """Draw images for a prompt. With `stream`, the reply is server-sent events."""
-        checked = service.check(await bodies.read_generation(request))
-        pending = PendingRequest(service, checked, request.receive)
-        return await reply(pending, request.scope, "image_generation")
+        given = await bodies.read_generation(http)
+        return Reply(service, given, *service.read(given))
 
-    @app.post("/v1/images/edits", **documented)
-    async def edit(request: Request) -> Response:
+    @app.post("/v1/images/edits", response_model=schemas.Images)
+    async def edit(http: Request) -> Response:
         """Redraw a part of an image. A raster model sees only what lies above and to the left."""
-        service.check_room()
-        given, image, mask = await bodies.read_edit(request)
-        checked = service.check(given)
-        async with decoders:
-            service.check_room()
-            sizes = checked.native, service.limits.max_pixels
-            more, notes = await asyncio.to_thread(
-                edit_arguments, image, mask, given.image_task, *sizes
-            )
-        checked.arguments |= more
-        checked.notes += notes
-        pending = PendingRequest(service, checked, request.receive)
-        return await reply(pending, request.scope, "image_edit")
+        service.worker.check_room()  # before the body is read
+        given, image, mask = await bodies.read_edit(http)
+        request, native, size = service.read(given)
+        most = service.limits.max_pixels or UPLOAD_PIXELS
+        work = partial(with_uploads, request, image, mask, given.image_task, native, most)
+        return Reply(service, given, await service.run_large(work), native, size)
 
 
-def _add_other_routes(app: FastAPI, service: Service) -> None:
+def _add_other_routes(app: FastAPI, service: ApiService) -> None:
     def card(served: ServedModel) -> schemas.ModelCard:
         return schemas.ModelCard(
             id=served.name,
-            created=service.created,
+            created=int(time.time()),
             size="{}x{}".format(*served.size),
-            default_method=str(served.methods[0]),
-            methods=served.method_names(),
+            default_method=service.names.method(served.methods[0]),
+            methods=method_names(served.pipe.model),
         )
 
-    cards = {served.name: card(served) for served in service.models}
+    cards = {name: card(served) for name, served in service.models.items()}
 
     @app.get("/v1/models")
     async def models() -> schemas.ModelList:
@@ -122,13 +102,13 @@ def _add_other_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> schemas.ModelCard:
         """One of them."""
-        return cards[choose_model(service.models, name).name]
+        return cards[service.model(name).name]
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
-        """200 while the engine takes work, and otherwise 503."""
-        return Response(status_code=200 if service.worker.alive else 503)
+        """200 while the server takes work, and otherwise 503."""
+        return Response(status_code=200 if service.worker.alive and not service.stopping else 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from starlette.requests import Request
 
-from vargen.server.errors import invalid
 from vargen.server.schemas import Edit, Generation, Upload
+from vargen.serving.requests import InvalidField
 from vargen.utils.errors import nearest, quoted
 
 Fields = TypeVar("Fields", bound=Generation)
@@ -43,7 +43,7 @@ async def read_edit(request: Request) -> tuple[Edit, bytes, bytes | None]:
         }
     if len(files["image"]) != 1 or len(files["mask"]) > 1:
         counts = f"{len(files['image'])} images and {len(files['mask'])} masks"
-        raise invalid("image", f"An edit takes one image and at most one mask, not {counts}.")
+        raise InvalidField("image", f"An edit takes one image and at most one mask, not {counts}.")
     return edit, files["image"][0], next(iter(files["mask"]), None)
 
 
@@ -52,7 +52,9 @@ async def _json(request: Request) -> Any:
         return json.loads(await request.body())
     except (ValueError, RecursionError) as error:
         reason = str(error)[:100]
-        raise invalid(None, f"The body is not valid JSON ({reason}). Send an object.") from error
+        raise InvalidField(
+            None, f"The body is not valid JSON ({reason}). Send an object."
+        ) from error
 
 
 async def _form(request: Request) -> tuple[dict[str, str], dict[str, list[bytes]]]:
@@ -61,16 +63,16 @@ async def _form(request: Request) -> tuple[dict[str, str], dict[str, list[bytes]
     try:
         form = await request.form(max_files=MAX_FORM_FIELDS, max_fields=MAX_FORM_FIELDS)
     except (ValueError, LookupError) as error:
-        raise invalid(None, "The form is damaged. Send it as multipart/form-data.") from error
+        raise InvalidField(None, "The form is damaged. Send it as multipart/form-data.") from error
     try:
         for key, value in form.multi_items():
             name = key.removesuffix("[]")
             if name in files and not isinstance(value, str):
                 files[name].append(await value.read())
             elif name in files and value:
-                raise invalid(name, f"{name} must be a file, not a name or URL. Upload it.")
+                raise InvalidField(name, f"{name} must be a file, not a name or URL. Upload it.")
             elif not isinstance(value, str) or given.setdefault(key, value) != value:
-                raise invalid(key[:60], f"{quoted(key)} must be one field of text.")
+                raise InvalidField(key[:60], f"{quoted(key)} must be one field of text.")
     finally:
         await form.close()
     return given, files
@@ -79,7 +81,7 @@ async def _form(request: Request) -> tuple[dict[str, str], dict[str, list[bytes]
 def _from_data_url(upload: Upload, param: str) -> bytes:
     head, _, data = upload.image_url.partition(",")
     if not (head.startswith("data:") and head.endswith(";base64")):
-        raise invalid(
+        raise InvalidField(
             param,
             "image_url must be a data URL (data:image/png;base64,...). "
             "The server fetches nothing, and opens no file.",
@@ -87,12 +89,14 @@ def _from_data_url(upload: Upload, param: str) -> bytes:
     try:
         return base64.b64decode(data)
     except ValueError as error:
-        raise invalid(param, "image_url is not valid base64. Encode the whole file.") from error
+        raise InvalidField(
+            param, "image_url is not valid base64. Encode the whole file."
+        ) from error
 
 
 def _checked(kind: type[Fields], given: Any) -> Fields:
     if not isinstance(given, dict) or len(given) > MAX_FORM_FIELDS:
-        raise invalid(
+        raise InvalidField(
             None, 'The body must be an object of a few fields, such as {"prompt": "fox"}.'
         )
     try:
@@ -105,10 +109,10 @@ def _checked(kind: type[Fields], given: Any) -> Fields:
             name = str(first["loc"][-1])
             close = nearest(name, kind.model_fields, cutoff=0.6)
             hint = _ADVICE.get(name) or (f"Did you mean {close[0]}?" if close else "Omit it.")
-            raise invalid(param, f"Unknown field {quoted(name)}. {hint}") from error
+            raise InvalidField(param, f"Unknown field {quoted(name)}. {hint}") from error
         reason = first["msg"].removeprefix("Value error, ")
-        raise invalid(param, f"{param}: {reason}." if param else f"{reason}.") from error
+        raise InvalidField(param, f"{param}: {reason}." if param else f"{reason}.") from error
     for name, value in fields:
         if isinstance(value, str) and value.encode(errors="replace").decode() != value:
-            raise invalid(name, f"{name} holds half of a surrogate pair. Send valid Unicode.")
+            raise InvalidField(name, f"{name} holds half of a surrogate pair. Send valid Unicode.")
     return fields

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -12,12 +13,15 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100
 class Metrics:
     """Labels hold only what the server chose, so that no client can add a series."""
 
-    def __init__(self, running: Callable[[], float], waiting: Callable[[], float]) -> None:
+    def __init__(self, models: Iterable[str], load: Callable[[str], list[str]]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        for state, count in (("running", running), ("waiting", waiting)):
+        for state in ("waiting", "running", "sending"):
             name = f"vargen:num_requests_{state}"
-            Gauge(name, f"Images that are {state}.", registry=registry).set_function(count)
+            gauge = Gauge(name, f"Images that are {state}.", ["model"], registry=registry)
+            for model in models:
+                count = partial(lambda model, state: load(model).count(state), model, state)
+                gauge.labels(model).set_function(count)
 
         def counter(name: str, text: str, label: str = "model") -> Counter:
             return Counter(f"vargen:{name}", text, [label], registry=registry)
@@ -31,5 +35,5 @@ class Metrics:
         self.images = counter("images", "Images that were drawn.")
         self.tokens = counter("generation_tokens", "Their image tokens.")
         self.steps = counter("generation_steps", "Their forward passes.")
-        self.latency = histogram("e2e_request_latency_seconds", "From admission to the last image.")
-        self.queue_time = histogram("request_queue_time_seconds", "An image's time out of a batch.")
+        self.latency = histogram("e2e_request_latency_seconds", "From admission to the last byte.")
+        self.queue_time = histogram("request_queue_time_seconds", "An image's wait for a lane.")

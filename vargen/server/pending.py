@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,10 +15,9 @@ from PIL import Image
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from vargen.runtime.outputs import Generated
-from vargen.server.errors import failure, invalid
-from vargen.server.service import ImageRequest, Service, log
-from vargen.serving import Busy, Preview
+from vargen.server.service import ApiService
+from vargen.serving.requests import Busy, ImageRequest, InvalidField
+from vargen.serving.submission import Preview
 from vargen.utils.errors import VargenError
 
 GPU_WATCH_SECONDS = 0.05  # each look makes the host wait for the device
@@ -36,123 +34,91 @@ class Partial:
     image: Image.Image
 
 
-@dataclass(frozen=True)
-class Done:
-    """Image `index`, finished."""
-
-    index: int
-    result: Generated
-
-
 class PendingRequest:
     """Submits a request at once. `close` it in every case: that aborts whatever is unfinished."""
 
-    def __init__(self, service: Service, request: ImageRequest, receive: Receive) -> None:
-        self.service, self.request, given = service, request, request.given
-        self._loop, self._began = asyncio.get_running_loop(), time.perf_counter()
-        self._inbox: asyncio.Queue[Partial | int | ClientDisconnect] = asyncio.Queue()
-        self._previewed = [0] * given.n
-        pipe = request.served.pipe
-        try:
-            self.submission = service.worker.submit(
-                pipe,
-                [request.arguments | {"seed": seed} for seed in request.seeds],
-                request.method,
-                watch=self._watch if given.stream and given.partial_images else None,
-                interval=0 if pipe.device.type == "cpu" else GPU_WATCH_SECONDS,
-            )
-        except Busy as error:
-            raise service.busy() from error
+    def __init__(
+        self, service: ApiService, request: ImageRequest, previews: int, receive: Receive
+    ) -> None:
+        self._service, self._request, self._previews = service, request, previews
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[Partial | int] = asyncio.Queue()
+        self._previewed = [0] * request.images
+        interval = 0 if request.pipe.device.type == "cpu" else GPU_WATCH_SECONDS
+        self.submission = service.worker.submit(
+            request, self._watch if previews else None, interval
+        )
         for index, future in enumerate(self.submission.results):
             future.add_done_callback(partial(_post, self._loop, self._inbox, index))
         self._listener = asyncio.create_task(self._listen(receive))
 
-    @property
-    def notes(self) -> list[str]:
-        """Warnings for the reply."""
-        return self.request.notes + self.submission.notes
+    async def checked(self, patience: float) -> None:
+        """Wait a while for the model to check the request, so that a mistake gets its status."""
+        told: asyncio.Queue[None] = asyncio.Queue()
+        self.submission.accepted.add_done_callback(partial(_post, self._loop, told, None))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(told.get(), patience)
+        if self.submission.accepted.done():
+            self._raise_if_failed(self.submission.accepted)
 
-    async def accepted(self) -> None:
-        """Wait until the model has checked the request, so that a mistake still gets its status."""
-        checked = asyncio.Event()
-        self.submission.accepted.add_done_callback(
-            lambda _: self._loop.call_soon_threadsafe(checked.set)
-        )
-        await checked.wait()
-        self._raise_if_failed(self.submission.accepted)
-
-    async def events(self, patience: float | None = None) -> AsyncIterator[Partial | Done | None]:
-        """Previews and images as they come; None after `patience` seconds without any."""
-        left, metrics, name = len(self._previewed), self.service.metrics, self.request.served.name
+    async def events(self, patience: float | None = None) -> AsyncIterator[Partial | int | None]:
+        """Previews, and each finished image's index; None after `patience` seconds without any."""
+        left = self._request.images
         while left:
-            try:
+            item = None
+            with suppress(TimeoutError):
                 async with asyncio.timeout(patience):
                     item = await self._inbox.get()
-            except TimeoutError:
-                yield None
-                continue
-            if isinstance(item, ClientDisconnect):
-                raise item
-            if isinstance(item, Partial):
-                yield item
-                continue
-            self._raise_if_failed(future := self.submission.results[item])
-            result, left = future.result(), left - 1
-            stats, elapsed = result.stats, time.perf_counter() - self._began
-            self.service.image_seconds = stats.seconds
-            metrics.images.labels(name).inc()
-            metrics.tokens.labels(name).inc(result.settled.numel())
-            metrics.steps.labels(name).inc(stats.steps)
-            metrics.queue_time.labels(name).observe(max(elapsed - stats.seconds, 0))
-            yield Done(item, result)
-        metrics.successes.labels(name).inc()
-        metrics.latency.labels(name).observe(elapsed := time.perf_counter() - self._began)
-        log.info(
-            "200 %s, %s: %d in %.3f s", name, self.request.method, self.request.given.n, elapsed
-        )
+            if self._listener.done():
+                raise ClientDisconnect
+            if isinstance(item, int):
+                self._raise_if_failed(self.submission.results[item])
+                left -= 1
+            yield item
 
     def close(self) -> None:
-        """Abort whatever is unfinished."""
+        """Abort whatever is unfinished, and leave the queue."""
         self._listener.cancel()
-        self.submission.cancel()
+        self.submission.watch = None
+        self._service.worker.release(self.submission)
 
     async def _listen(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        if not all(future.done() for future in self.submission.results):
-            self.service.metrics.aborts.labels(self.request.served.name).inc()
-        self._inbox.put_nowait(ClientDisconnect())
-        self.submission.cancel()
+        self._service.worker.release(self.submission)
 
-    def _raise_if_failed(self, future: Future[None] | Future[Generated]) -> None:
+    @property
+    def abandoned(self) -> bool:
+        """Whether its client has gone."""
+        return self._listener.done()
+
+    def _raise_if_failed(self, future: Future[Any]) -> None:
         if future.cancelled():
             raise ClientDisconnect
         if (error := future.exception()) is None:
             return
-        if isinstance(error, Busy):
-            raise self.service.busy()
-        accepted = self.submission.accepted
-        refused = accepted.done() and not accepted.cancelled() and accepted.exception() is error
-        if refused and isinstance(error, VargenError):
-            raise invalid(None, str(error))
-        raise failure(error)
+        refused = self.submission.accepted.exception() is error and not isinstance(error, Busy)
+        raise (
+            InvalidField(None, str(error)) if refused and isinstance(error, VargenError) else error
+        )
 
     def _watch(self, preview: Preview) -> None:
         """On the worker's thread, which alone uses the device. Previews are evenly spaced."""
-        number, wanted = self._previewed[preview.index], self.request.given.partial_images
+        number, wanted = self._previewed[preview.index], self._previews
         if number < wanted and (number + 1) / (wanted + 1) <= preview.share < 1:
             self._previewed[preview.index] += 1
             shown = Partial(preview.index, number, preview.share, self._picture(preview))
             _post(self._loop, self._inbox, shown)
 
     def _picture(self, preview: Preview) -> Image.Image:
-        (image,) = self.request.served.pipe.decode(preview.tokens[None])
+        (image,) = self._request.pipe.decode(preview.tokens[None])
         if preview.tokens.ndim == 2:  # with scales, those so far cover the whole image
             opacity = np.where(preview.settled.numpy() > 0, 255, UNSETTLED_OPACITY).astype(np.uint8)
             mask = Image.fromarray(opacity).resize(image.size, Image.Resampling.NEAREST)
             image = Image.composite(image, Image.new("RGB", image.size, "grey"), mask)
         # An image-to-image prompt draws its result below its input.
-        return image.crop((0, max(image.height - self.request.native[1], 0), *image.size))
+        height = self._request.options.get("height", self._request.served.size[1])
+        return image.crop((0, max(image.height - height, 0), *image.size))
 
 
 def _post(

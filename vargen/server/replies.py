@@ -6,124 +6,171 @@ import asyncio
 import base64
 import json
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing, closing
+from contextlib import closing
 from typing import Any
 
 from PIL import Image
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from vargen.png import Settings, encode_image
-from vargen.server.errors import ApiError, failure
-from vargen.server.pending import Done, Partial, PendingRequest
-from vargen.server.service import ImageRequest
+from vargen.server.pending import Partial, PendingRequest
+from vargen.server.schemas import Edit, Generation
+from vargen.server.service import ApiService, log
+from vargen.server.sizes import Size
+from vargen.serving.requests import ImageRequest
 
 KEEP_ALIVE_SECONDS = 10.0
+CHECK_SECONDS = 0.5  # a mistake that is found later is an event of the stream
 INLINE_PIXELS = 128 * 128  # up to this, encoding costs less than handing it to a thread
+LARGE_PIXELS = 1024 * 1024
+CHUNK_BYTES = 2**18  # a client that takes one in time has not stalled
 
 
-async def reply(pending: PendingRequest, scope: Scope, event: str) -> Response:
-    """Answer a request, and see that it is closed. `event` starts the type of a stream's events."""
-    if not pending.request.given.stream:
-        with closing(pending):
-            return await _whole(pending)
-    try:
-        await pending.accepted()
-    except BaseException:
-        pending.close()
-        raise
-    return _EventStream(pending, _events(pending, scope, event))
+class Reply(Response):
+    """Draws as it is sent. Its images keep their places in the queue until the last byte has gone.
 
+    Args:
+        native, size: What the model draws, and what is sent.
+    """
 
-async def _whole(pending: PendingRequest) -> Response:
-    request, tokens = pending.request, 0
-    data: list[dict[str, Any]] = [{} for _ in request.seeds]
-    async for done in pending.events():
-        assert isinstance(done, Done)
-        encoded = await _encoded(request, done.result.image, done.result.settings)
-        image = {"b64_json": encoded}
-        if request.given.response_format == "url":
-            image = {"url": f"data:image/{request.given.output_format};base64,{encoded}"}
-        data[done.index], tokens = image | _cost(done), tokens + done.result.settled.numel()
-    body = {"created": int(time.time()), "data": data} | _about(pending)
-    body["usage"] = _usage(pending.submission.prompt_tokens, tokens)
-    return Response(json.dumps(body), media_type="application/json")
-
-
-async def _events(pending: PendingRequest, scope: Scope, event: str) -> AsyncIterator[str]:
-    request = pending.request
-    try:
-        async for item in pending.events(KEEP_ALIVE_SECONDS):
-            if item is None:
-                yield ": waiting\n\n"
-                continue
-            body: dict[str, Any]
-            if isinstance(item, Partial):
-                body = {"type": f"{event}.partial_image", "partial_image_index": item.number}
-                body |= {"b64_json": await _encoded(request, item.image), "share": item.share}
-            else:
-                result, read = item.result, pending.submission.prompt_tokens // request.given.n
-                body = {"type": f"{event}.completed", "usage": _usage(read, result.settled.numel())}
-                body |= {"b64_json": await _encoded(request, result.image, result.settings)}
-                body |= _cost(item)
-            body |= {"index": item.index, "created_at": int(time.time()), "quality": "auto"}
-            yield f"event: {body['type']}\ndata: {json.dumps(body | _about(pending))}\n\n"
-    except ClientDisconnect:
-        return
-    except Exception as cause:  # the status has gone out, and a stream that just ends looks whole
-        error = cause if isinstance(cause, ApiError) else failure(cause)
-        yield f"event: error\ndata: {json.dumps(pending.service.record(scope, error).body())}\n\n"
-
-
-class _EventStream(StreamingResponse):
-    """The pending request listens for a disconnect itself, also while nothing is being sent."""
-
-    def __init__(self, pending: PendingRequest, events: Any) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, headers=headers, media_type="text/event-stream")
-        self._pending, self._events = pending, events
+    def __init__(
+        self,
+        service: ApiService,
+        given: Generation,
+        request: ImageRequest,
+        native: Size,
+        size: Size,
+    ) -> None:
+        super().__init__()
+        self._service, self._given, self._request = service, given, request
+        self._native, self._size = native, size
+        self._method = service.names.method(request.methods[0].resolved(request.pipe.network))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, request, given = self._service, self._request, self._given
+        self._send, metrics = send, service.metrics
+        self._pending = PendingRequest(
+            service, request, given.partial_images * given.stream, receive
+        )
         with closing(self._pending):
-            async with aclosing(self._events):
-                await self.stream_response(send)
+            try:
+                answered = await (self._stream(scope) if given.stream else self._whole())
+            except ClientDisconnect:
+                answered = False
+            if self._pending.abandoned:
+                metrics.aborts.labels(request.model).inc()
+                log.info("[%s] The client has gone.", scope["request_id"])
+            elif answered:
+                elapsed = time.perf_counter() - self._pending.submission.submitted
+                metrics.successes.labels(request.model).inc()
+                metrics.latency.labels(request.model).observe(elapsed)
+                about = scope["request_id"], request.model, self._method, given.n, elapsed
+                log.info("[%s] 200 %s, %s: %d in %.3f s", *about)
+        await send({"type": "http.response.body"})
 
+    async def _whole(self) -> bool:
+        entries = {}
+        async for index in self._pending.events():
+            assert isinstance(index, int)
+            entry = await self._finished(index)
+            if self._given.response_format == "url":
+                kind = self._given.output_format
+                entry["url"] = f"data:image/{kind};base64,{entry.pop('b64_json')}"
+            entries[index] = b", " * bool(index) + json.dumps(entry).encode()
+        about = {"created": int(time.time()), **self._about(), "usage": self._usage(*entries)}
+        parts = [b'{"data": [', *map(entries.pop, sorted(entries))]
+        parts.append(b"], " + json.dumps(about).encode()[1:])
+        length = sum(map(len, parts))
+        await self._start({"content-type": "application/json", "content-length": str(length)})
+        for part in [b"".join(parts)] if length < CHUNK_BYTES else parts:
+            await self._write(part)
+        return True
 
-async def _encoded(
-    request: ImageRequest, image: Image.Image, settings: Settings | None = None
-) -> str:
-    def encode() -> str:
-        quality, kind = request.given.output_compression, request.given.output_format.upper()
-        sized = image.resize(request.size, Image.Resampling.LANCZOS)
-        # PNG's lightest compression takes a third of the time, for a file 8% larger.
-        options = {"quality": quality, "lossless": quality == 100, "compress_level": 1}
-        data = encode_image(sized, kind, settings, **options)
-        return base64.b64encode(data).decode()
+    async def _stream(self, scope: Scope) -> bool:
+        await self._pending.checked(CHECK_SECONDS)
+        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        await self._start(headers | {"content-type": "text/event-stream; charset=utf-8"})
+        await self._write(waiting := b": waiting\n\n")
+        try:
+            async for item in self._pending.events(KEEP_ALIVE_SECONDS):
+                await self._write(waiting if item is None else await self._event(item))
+        except ClientDisconnect:
+            raise
+        except Exception as error:  # the status has gone out, and a stream that ends looks whole
+            body = self._service.refusal(scope, error).body()
+            await self._write(f"event: error\ndata: {json.dumps(body)}\n\n".encode())
+            return False
+        return True
 
-    small = max(image.width * image.height, request.size[0] * request.size[1]) <= INLINE_PIXELS
-    return encode() if small else await asyncio.to_thread(encode)
+    async def _event(self, item: Partial | int) -> bytes:
+        kind = "image_edit" if isinstance(self._given, Edit) else "image_generation"
+        body: dict[str, Any] = {"created_at": int(time.time()), "quality": "auto"}
+        if isinstance(item, Partial):
+            body |= {"type": f"{kind}.partial_image", "partial_image_index": item.number}
+            body |= {"index": item.index, "share": item.share}
+            body["b64_json"] = await self._encoded(item.image)
+        else:
+            body |= {"type": f"{kind}.completed", "index": item, "usage": self._usage(item)}
+            body |= await self._finished(item)
+        return f"event: {body['type']}\ndata: {json.dumps(body | self._about())}\n\n".encode()
 
+    async def _start(self, headers: dict[str, str]) -> None:
+        pairs = [(key.encode(), value.encode()) for key, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": pairs})
 
-def _cost(done: Done) -> dict[str, Any]:
-    stats = done.result.stats
-    return {"seed": done.result.settings.seed, "steps": stats.steps, "seconds": stats.seconds}
+    async def _write(self, data: bytes) -> None:
+        for start in range(0, len(data), CHUNK_BYTES):
+            chunk = data[start : start + CHUNK_BYTES]
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
 
+    async def _finished(self, index: int) -> dict[str, Any]:
+        service, submission, name = self._service, self._pending.submission, self._request.model
+        result, began = submission.results[index].result(), submission.began[index]
+        seconds, waited = submission.ended[index] - began, max(began - submission.submitted, 0)
+        service.image_seconds = seconds
+        service.metrics.images.labels(name).inc()
+        service.metrics.tokens.labels(name).inc(result.settled.numel())
+        service.metrics.steps.labels(name).inc(result.stats.steps)
+        service.metrics.queue_time.labels(name).observe(waited)
+        return {
+            "b64_json": await self._encoded(result.image, service.names.settings(result.settings)),
+            "seed": result.settings.seed,
+            "steps": result.stats.steps,
+            "seconds": seconds,
+            "queue_seconds": waited,
+        }
 
-def _about(pending: PendingRequest) -> dict[str, Any]:
-    request = pending.request
-    return {
-        "model": request.served.name,
-        "method": str(request.method),
-        "output_format": request.given.output_format,
-        "background": "opaque",
-        "size": "{}x{}".format(*request.size),
-        "native_size": "{}x{}".format(*request.native),
-        "warnings": pending.notes,
-    }
+    async def _encoded(self, image: Image.Image, settings: Settings | None = None) -> str:
+        def encode() -> str:
+            quality, kind = self._given.output_compression, self._given.output_format.upper()
+            sized = image.resize(self._size, Image.Resampling.LANCZOS)
+            # PNG's lightest compression takes a third of the time, for a file 8% larger.
+            options = {"quality": quality, "lossless": quality == 100, "compress_level": 1}
+            return base64.b64encode(encode_image(sized, kind, settings, **options)).decode()
 
+        pixels = max(image.width * image.height, self._size[0] * self._size[1])
+        if pixels <= INLINE_PIXELS:
+            return encode()
+        return await (self._service.run_large if pixels > LARGE_PIXELS else asyncio.to_thread)(
+            encode
+        )
 
-def _usage(read: int, drawn: int) -> dict[str, Any]:
-    details = {"input_tokens_details": {"text_tokens": read, "image_tokens": 0}}
-    return {"input_tokens": read, "output_tokens": drawn, "total_tokens": read + drawn} | details
+    def _about(self) -> dict[str, Any]:
+        return {
+            "model": self._request.model,
+            "method": self._method,
+            "output_format": self._given.output_format,
+            "background": "opaque",
+            "size": "{}x{}".format(*self._size),
+            "native_size": "{}x{}".format(*self._native),
+            "warnings": list(map(self._service.names.text, self._pending.submission.notes)),
+        }
+
+    def _usage(self, *indices: int) -> dict[str, Any]:
+        submission = self._pending.submission
+        read = submission.prompt_tokens * len(indices)
+        drawn = sum(submission.results[index].result().settled.numel() for index in indices)
+        counts = {"input_tokens": read, "output_tokens": drawn, "total_tokens": read + drawn}
+        return counts | {"input_tokens_details": {"text_tokens": read, "image_tokens": 0}}

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from fastapi import FastAPI
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic.json_schema import models_json_schema
 
 # OpenAI's options that no model here has.
-IGNORED = ("quality", "style", "background", "moderation", "complexity", "input_fidelity")
+IGNORED = ("quality", "style", "moderation", "complexity", "input_fidelity")
 IGNORED_IDS = ("user", "safety_identifier")
 
 
@@ -28,6 +28,10 @@ class Generation(BaseModel):
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100, description="The quality of JPEG and WebP.")
     stream: bool = False
+    background: Literal["auto", "opaque", "transparent"] = Field(
+        "auto", description="Not the last."
+    )
+    store: bool = Field(False, description="It must be false: the server stores nothing.")
     partial_images: int = Field(0, ge=0, le=3, description="Previews of each image in a stream.")
 
     seed: int | None = Field(None, description="Image i uses seed + i. Omitted or -1: random.")
@@ -49,13 +53,26 @@ class Generation(BaseModel):
         if not isinstance(given, dict):
             return given
         for key, value in given.items():
-            if isinstance(value, bool) and key in cls.model_fields and key != "stream":
+            if (
+                isinstance(value, bool)
+                and key in cls.model_fields
+                and key not in ("stream", "store")
+            ):
                 raise ValueError(f"{key} cannot be true or false")
         return {
             key: value
             for key, value in given.items()
             if key not in (*IGNORED, *IGNORED_IDS) and (value not in (None, "") or key == "prompt")
         }
+
+    @field_validator("background", "store")
+    @classmethod
+    def _offered(cls, value: Any) -> Any:
+        if value is True:
+            raise ValueError("The server stores nothing. Omit it")
+        if value == "transparent":
+            raise ValueError("No model here draws transparency. Use opaque or auto")
+        return value
 
 
 class Upload(BaseModel):
@@ -81,7 +98,10 @@ class Drawn(BaseModel):
     url: str | None = None
     seed: int
     steps: int = Field(description="Forward passes of the model.")
-    seconds: float = Field(description="From its prefill to its last token.")
+    seconds: float = Field(
+        description="From its prefill to its pixels, with all that ran meanwhile."
+    )
+    queue_seconds: float = Field(description="Its wait before that.")
 
 
 class Images(BaseModel):

@@ -1,131 +1,108 @@
-"""What all requests share: the models, the worker that draws, the limits and the metrics."""
+"""The shared service in the API's terms: its names for models, its errors and its metrics."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from functools import partial
-from typing import Any
+import re
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
+from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from vargen.acceleration import Method
-from vargen.pipeline import VargenPipeline
-from vargen.runtime.requests import list_seeds
-from vargen.server.errors import ApiError, blaming, invalid
-from vargen.server.limits import Limits
+from vargen.server.errors import ApiError
 from vargen.server.metrics import Metrics
 from vargen.server.schemas import Generation
-from vargen.server.served_model import ServedModel, Size, choose_model, served_models
-from vargen.serving import Worker
+from vargen.server.sizes import Size, choose_sizes
+from vargen.serving.limits import SIZE_PIXELS
+from vargen.serving.requests import Busy, ImageRequest, InvalidField, blaming
+from vargen.serving.served_model import ServedModel
+from vargen.serving.service import Service
 from vargen.utils.errors import quoted
-from vargen.utils.sampling import Sampling, check_number
+from vargen.utils.sampling import Sampling
 
 MAX_RETRY_SECONDS = 120  # OpenAI's client ignores a longer wait
+MAX_LARGE = 2  # images decoded or encoded at once; each takes a core, and hundreds of megabytes
+_OPENAI_MODEL = re.compile(r"(dall-e|gpt-image|chatgpt-image)-[\w.-]+")
 
+T = TypeVar("T")
 log = logging.getLogger("vargen.server")
 
 
-@dataclass
-class ImageRequest:
-    """A request whose fields are checked, as far as they can be without its model's thread.
+class ApiService(Service):
+    """Loads every model and method at once.
 
     Attributes:
-        native, size: What the model draws, and what is sent.
-        arguments: Those of `Scheduler.add`, less the seed.
-        notes: Warnings for the reply.
+        stopping: Whether it refuses new requests, while it finishes the `unanswered` ones.
+        image_seconds: Those of the latest image.
     """
 
-    given: Generation
-    served: ServedModel
-    method: Method
-    native: Size
-    size: Size
-    seeds: Sequence[int]
-    arguments: dict[str, Any]
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.metrics = Metrics(self.models, self.worker.load)
+        self.stopping, self.unanswered, self.image_seconds = False, 0, 1.0
+        self._large = asyncio.Semaphore(MAX_LARGE)
+        self.warm_up()
 
-
-class Service:
-    """Loads every model and method at once, so that a missing file shows before any request."""
-
-    def __init__(
-        self,
-        pipelines: Mapping[str, VargenPipeline],
-        methods: Sequence[str],
-        limits: Limits,
-        batch_size: int | None,
-    ) -> None:
-        self.models, self.limits = served_models(pipelines, methods), limits
-        self.created = int(time.time())
-        self.worker = worker = Worker(batch_size, limits.max_schedulers, limits.max_queue)
-        self.metrics = Metrics(lambda: worker.load()[0], lambda: worker.load()[1])
-        self.image_seconds = 1.0  # those of the latest image
+    def model(self, name: object) -> ServedModel:
+        """OpenAI's names, which front ends send unasked, mean the first."""
         try:
-            for served in self.models:
-                self._warm_up(served)
-        except BaseException:
-            worker.close(finish=False)
-            raise
+            return super().model(name)
+        except InvalidField as error:
+            if _OPENAI_MODEL.fullmatch(str(name)):
+                return super().model(None)
+            raise ApiError(404, str(error), "model_not_found", "model") from None
 
-    def _warm_up(self, served: ServedModel) -> None:
-        for prompt in served.pipe.model.examples[:1]:
-            for method in reversed(served.methods):  # so that the default's scheduler stays
-                self.worker.run_alone(partial(served.pipe.warm_up, prompt, method=method)).result()
-                submission = self.worker.submit(served.pipe, [{"prompt": prompt}], method)
-                submission.accepted.result()
-                submission.cancel()
-
-    def check(self, given: Generation) -> ImageRequest:
-        """Check a request's fields against the limits and the model."""
-        served, limits = choose_model(self.models, given.model), self.limits
-        with blaming("n"):
-            check_number("n", given.n, 1, min(limits.max_n, limits.max_queue), whole=True)
-        arguments: dict[str, Any] = {}
-        for name in ("prompt", "negative_prompt"):
-            arguments[name] = text = getattr(given, name)
-            if isinstance(text, str) and len(text) > limits.max_prompt:
-                counts = f"{len(text):,} characters, and the limit is {limits.max_prompt:,}"
-                raise invalid(name, f"The {name} has {counts}. Shorten it.")
-        for name in (one.name for one in fields(Sampling)):
-            if (value := getattr(given, name, None)) is not None:
-                arguments[name] = value
-                with blaming(name):
-                    Sampling(guidance_scale=2).updated(**{name: value})
-        with blaming("seed"):
-            seeds = list_seeds(None if given.seed == -1 else given.seed, None, given.n)
-        native, size = served.sizes(given.size, limits)
-        if native != served.size:
-            arguments["width"], arguments["height"] = native
-        request = ImageRequest(
-            given, served, served.method(given.method, limits), native, size, seeds, arguments
+    def read(self, given: Generation) -> tuple[ImageRequest, Size, Size]:
+        """The request in these fields, the size that is drawn, and the size that is sent."""
+        sampling = {one.name: getattr(given, one.name, None) for one in fields(Sampling)}
+        seed, negative = None if given.seed == -1 else given.seed, given.negative_prompt
+        request = self.check(
+            given.prompt, given.model, [given.method], seed, given.n, negative, **sampling
         )
-        if native != size:
-            request.notes.append("Drawn at {}x{} and resized to {}x{}.".format(*native, *size))
-        return request
+        most = self.limits.max_pixels or SIZE_PIXELS
+        with blaming("size"):
+            native, size = choose_sizes(request.served, given.size, most)
+        if native != request.served.size:
+            request.options.update(width=native[0], height=native[1])
+        notes = ("Drawn at {}x{} and resized to {}x{}.".format(*native, *size),)
+        return replace(request, notes=notes * (native != size)), native, size
 
-    def check_room(self) -> None:
-        """Refuse a request before its body is read, if not even one image could join."""
-        if sum(self.worker.load()) >= self.limits.max_queue:
-            raise self.busy()
+    async def run_large(self, work: Callable[[], T]) -> T:
+        """Work on a large image, away from the event loop and the worker."""
+        async with self._large:
+            return await asyncio.to_thread(work)
 
-    def busy(self) -> ApiError:
-        """The answer when the worker takes no more."""
-        wait = min(max(math.ceil(self.image_seconds), 1), MAX_RETRY_SECONDS)
-        if not self.worker.alive:
-            return ApiError(503, "The engine has stopped.", "unavailable", retry_after=wait)
-        message = f"The queue of {self.limits.max_queue} images is full. Try again in {wait} s."
-        return ApiError(429, message, "queue_full", retry_after=wait)
-
-    def record(self, scope: Scope, error: ApiError) -> ApiError:
-        """Log and count an error. Some front ends never show its text to their user."""
+    def refusal(self, scope: Scope, cause: Exception) -> ApiError:
+        """What the client is told of an error. It is logged, as some front ends do not show it."""
+        error = self._worded(scope, cause)
         self.metrics.errors.labels(error.status).inc()
         line = f"{error.status} {scope['method']} {quoted(scope['path'])}: {error}"
-        if error.status == 500:
-            log.error("%s", line, exc_info=error.__cause__)
-        else:
-            log.warning("%s", line)
+        level, trace = (logging.ERROR, cause) if error.status == 500 else (logging.WARNING, None)
+        log.log(level, "[%s] %s", scope["request_id"], line, exc_info=trace)
+        error.message = self.names.text(error.message)
         return error
+
+    def _worded(self, scope: Scope, cause: Exception) -> ApiError:
+        if isinstance(cause, ApiError):
+            return cause
+        if isinstance(cause, InvalidField):
+            return ApiError(400, str(cause), "invalid_value", cause.field)
+        if isinstance(cause, Busy):
+            wait = min(max(math.ceil(self.image_seconds), 1), MAX_RETRY_SECONDS)
+            if self.stopping or not self.worker.alive:
+                return ApiError(503, str(cause), "unavailable", retry_after=wait)
+            return ApiError(429, str(cause), "queue_full", retry_after=wait)
+        if isinstance(cause, HTTPException):
+            text = f"{cause.detail.rstrip('.')}."
+            if cause.status_code > 400 and re.match("/v1/(?!v1/)", scope["path"]):
+                route = f"{scope['method']} {quoted(scope['path'])}"
+                text = f"{route} is not supported. /docs lists the routes that are."
+            elif cause.status_code > 400:
+                text += " The base URL ends in /v1; /docs lists the routes."
+            return ApiError(cause.status_code, text, "invalid_request")
+        text = f"The server failed on this request. Its log has the cause at {scope['request_id']}."
+        return ApiError(500, text, "failed")

@@ -2,52 +2,51 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image, ImageOps
 
 from vargen.data.images import decode_image, read_image
-from vargen.models.inputs import ASPECT_TOLERANCE
-from vargen.models.masks import read_mask
-from vargen.server.errors import blaming, invalid
-from vargen.server.served_model import Size
+from vargen.models.inputs import ASPECT_TOLERANCE, warn_of_crop
+from vargen.models.masks import has_holes, read_mask
+from vargen.server.sizes import Size
+from vargen.serving.requests import ImageRequest, InvalidField, blaming
+from vargen.utils.errors import collected_warnings
 
 
-def edit_arguments(
-    image: bytes, mask: bytes | None, task: str | None, size: Size, max_pixels: int
-) -> tuple[dict[str, Any], list[str]]:
-    """The arguments, and warnings for the reply.
+def with_uploads(
+    request: ImageRequest, image: bytes, mask: bytes | None, task: str | None, size: Size, most: int
+) -> ImageRequest:
+    """The request with its image and mask, which may have `most` pixels.
 
     They are scaled here just as the pipeline would scale them. A large upload then neither holds up
     the thread that everyone's steps run on, nor stays in memory while it waits.
     """
-    with blaming("image"):
-        whole = decode_image(image, max_pixels=max_pixels)
-    if task is not None:  # the model scales it in its own way
-        return {"image": image, "mask_image": mask, "image_task": task}, []
-    if mask is not None:
-        with blaming("mask"):
-            marks = read_mask(mask, "holes", "mask", max_pixels=max_pixels)
-    elif whole.mode == "RGBA" and whole.getchannel("A").getextrema()[0] < 128:  # type: ignore[operator]
-        marks = read_mask(whole, "holes")
-    else:
-        raise invalid(
+    options: dict[str, Any] = {"image": image, "mask_image": mask, "image_task": task}
+    with collected_warnings(notes := list(request.notes)):
+        with blaming("image"):
+            whole = decode_image(image, max_pixels=most)
+        if task is None:  # or else the model scales it in its own way
+            marks = _marks(request.model, whole, mask, most)
+            warn_of_crop(whole, size)
+            options["image"] = ImageOps.fit(read_image(whole), size, Image.Resampling.BICUBIC)
+            marks = ImageOps.fit(marks, size, Image.Resampling.BOX)
+            options["mask_image"] = marks.point(lambda level: 255 * (level > 0))
+    return replace(request, options=request.options | options, notes=tuple(notes))
+
+
+def _marks(model: str, image: Image.Image, mask: bytes | None, most: int) -> Image.Image:
+    if mask is None and not has_holes(image):
+        raise InvalidField(
             "mask",
-            "Nothing says which part of the image to redraw. Send a mask that is transparent or "
-            "white there, or make that part of the image transparent.",
+            f"{model} cannot edit an image by instruction, and nothing says which part of it to "
+            "redraw. Ask for a new image, or upload this one with that part erased to "
+            "transparency. A program can also send a mask.",
         )
-    if not _alike(whole.size, marks.size):
-        sizes = "The mask is {}x{} and the image {}x{}.".format(*marks.size, *whole.size)
-        raise invalid("mask", f"{sizes} Give them the same proportions.")
-    marks = ImageOps.fit(marks.point(lambda x: 255 * (x >= 128)), size, Image.Resampling.BOX)
-    arguments = {
-        "image": ImageOps.fit(read_image(whole), size, Image.Resampling.BICUBIC),
-        "mask_image": marks.point(lambda x: 255 * (x > 0)),
-        "mask_mode": "holes",
-    }
-    cropped = "The image is cropped around its centre to the proportions of {}x{}.".format(*size)
-    return arguments, [] if _alike(whole.size, size) else [cropped]
-
-
-def _alike(one: Size, other: Size) -> bool:
-    return abs(one[0] * other[1] / (one[1] * other[0]) - 1) <= ASPECT_TOLERANCE
+    with blaming("mask"):
+        marks = read_mask(image if mask is None else mask, "holes", "mask", max_pixels=most)
+    if abs(image.width * marks.height / (image.height * marks.width) - 1) > ASPECT_TOLERANCE:
+        sizes = "The mask is {}x{} and the image {}x{}.".format(*marks.size, *image.size)
+        raise InvalidField("mask", f"{sizes} Give them the same proportions.")
+    return marks

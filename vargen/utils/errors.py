@@ -9,9 +9,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 MAX_WARNINGS_OF_A_KIND = 5
 _thread = threading.local()
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class VargenError(ValueError):
@@ -20,6 +22,24 @@ class VargenError(ValueError):
 
 class VargenWarning(UserWarning):
     """Something that the user should know, though the work goes on."""
+
+
+def warn(message: str, stacklevel: int = 2) -> None:
+    """Warn of something in a request. A server hands that to the client that sent it."""
+    if (notes := _collected.get()) is None:
+        warnings.warn(message, VargenWarning, stacklevel=stacklevel + 1)
+    elif message not in notes:
+        notes.append(message)
+
+
+@contextmanager
+def collected_warnings(notes: list[str]) -> Iterator[None]:
+    """Within it, this thread's `warn` adds to `notes`. Other threads are not touched."""
+    token = _collected.set(notes)
+    try:
+        yield
+    finally:
+        _collected.reset(token)
 
 
 @contextmanager
@@ -37,7 +57,7 @@ def few_warnings() -> Iterator[None]:
     for kind, seen in subjects.items():
         if len(seen) > MAX_WARNINGS_OF_A_KIND:
             message = f"In all there were {len(seen):,} {kind}; only the first few are shown."
-            warnings.warn(message, VargenWarning, stacklevel=3)
+            warn(message, 3)
 
 
 def warn_sparingly(kind: str, subject: Hashable, message: str | Callable[[], str]) -> None:
@@ -47,7 +67,7 @@ def warn_sparingly(kind: str, subject: Hashable, message: str | Callable[[], str
         subjects[kind].add(subject)
         if known or len(subjects[kind]) > MAX_WARNINGS_OF_A_KIND:
             return
-    warnings.warn(message() if callable(message) else message, VargenWarning, stacklevel=3)
+    warn(message() if callable(message) else message, 3)
 
 
 def printable(text: str) -> str:

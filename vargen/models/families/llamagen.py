@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -23,7 +22,7 @@ from vargen.models.transformer.core import CoreConfig
 from vargen.models.transformer.rotary import grid_rotations
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.utils.arithmetic import wide
-from vargen.utils.errors import VargenError, VargenWarning, quoted
+from vargen.utils.errors import VargenError, quoted, warn
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
 
@@ -174,7 +173,7 @@ class TextLlamaGen(LlamaGen):
         ids, cut = self.text_encoder.tokenize(cleaned, self._slots)
         if cut:
             message = f"{self.name} reads only the first {self._slots} tokens of {quoted(text)}."
-            warnings.warn(message, VargenWarning, stacklevel=2)
+            warn(message)
         return ids
 
     def _embeds(self, features: Tensor) -> Tensor:

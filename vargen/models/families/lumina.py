@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,7 +33,7 @@ from vargen.models.random_models import RandomText, random_checkpoint, random_or
 from vargen.tokenizers import taming
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.taming import MOVQGAN_DESIGN, VQGAN_DESIGN
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError, warn
 from vargen.utils.files import read_json
 from vargen.utils.sampling import Sampling, check_number
 
@@ -211,7 +210,7 @@ class Lumina(LlamaFamily):
             )
         if not 0.85 <= high * wide / side**2 <= 1:
             message = f"{self.name} was tuned on another area. It draws best at: {sizes}."
-            warnings.warn(message, VargenWarning, stacklevel=2)
+            warn(message)
         return layout
 
     def condition(self, prompt: Prompt, negative: str | None, layout: Layout) -> Conditioning:
