@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from vargen.acceleration.proposers.eagle import EagleDrafter
-from vargen.acceleration.proposers.learned import LookupDrafter
+from vargen.acceleration.proposers.lookup import LookupDrafter
 from vargen.checkpoints.checkpoint import Checkpoint
 from vargen.models.drafters.eagle import NAMES, LlamaGenEagle
 from vargen.models.drafters.folder import Target, save_drafter

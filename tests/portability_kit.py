@@ -20,7 +20,7 @@ from video_kit import save_generator
 
 from vargen import VargenPipeline
 from vargen.checkpoints.config_file import Settings
-from vargen.engine.backends.quantisation import quantise_model
+from vargen.engine.backends.cpu.quantisation import quantise_model
 from vargen.kernels.cpu.binding import load_kernel
 from vargen.models.families import emu3, janus, mar
 from vargen.models.families.cosmos import clip_rotations

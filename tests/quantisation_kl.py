@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from vargen import VargenPipeline
 from vargen.engine.backends.base import Inputs
-from vargen.engine.backends.int8 import Int8Backend
+from vargen.engine.backends.cpu.backend import CpuBackend
 from vargen.kernels.cpu.binding import load_kernel
 from vargen.kernels.cpu.matrices import Int8Linear
 from vargen.models.transformer.config import CoreConfig
@@ -87,7 +87,7 @@ def measure_llama(tokens):
     rotations = sequence_rotations(ids.shape[1], c.head_dim, c.rope_parameters["rope_theta"])
     x, causal = model.model.embed_tokens(ids), slots[:, None] <= slots[..., None]
     inputs = Inputs(x, rotations[None], slots, causal, slots >= 0, slots >= 0)
-    backends = {bits: Int8Backend(stack, load_kernel(), bits) for bits in (8, 4)}
+    backends = {bits: CpuBackend(stack, load_kernel(), bits) for bits in (8, 4)}
     return {
         bits: divergence(exact, backend.forward(inputs, backend.new_cache(*ids.shape))[0])
         for bits, backend in backends.items()

@@ -16,7 +16,7 @@ from vargen import VargenError, VargenPipeline
 from vargen.acceleration import MethodType, Option, parse_method, register_method, registry
 from vargen.acceleration.decoder import PlainDecoder, RasterDecoder
 from vargen.acceleration.methods import CPU_WINDOW
-from vargen.engine.backends.triton import TritonBackend
+from vargen.engine.backends.triton.backend import TritonBackend
 from vargen.png import read_settings, save_image
 
 PAPERS = {"sjd": 16, "mc-sjd": 32, "gsd": 16, "lantern": 16, "lantern++": 58}

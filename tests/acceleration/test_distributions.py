@@ -14,7 +14,7 @@ from scipy.stats import chi2
 from toy import Toy, toy_pipeline
 
 from vargen.acceleration import registry
-from vargen.acceleration.proposers.jacobi import JacobiDrafts
+from vargen.acceleration.proposers.jacobi import JacobiProposer
 from vargen.engine.step import Engine, Setup
 from vargen.engine.teacher import teacher_forced
 from vargen.utils.sampling import Sampling
@@ -137,20 +137,24 @@ def test_learned_drafts_are_lossless_when_not_relaxed(method, end_of_line, monke
 
 def test_the_same_test_catches_a_stale_q(monkeypatch):
     """The research code's bug: a draft that survives coupling keeps its old distribution."""
-    propose, update = JacobiDrafts.propose, JacobiDrafts.update
+    propose = JacobiProposer.propose
 
     def remember(self, *arguments):
         self.proposal = propose(self, *arguments)
         return self.proposal
 
-    def stale(self, positions, live, p, verdict):
-        kept = self.proposal.offered & (self.proposal.candidates == verdict.unbiased[..., None])
-        update(self, positions, live, torch.where(kept, self.proposal.q, p), verdict)
+    def stale(self, step):
+        tokens, drafts = step.verdict.unbiased, self.proposal
+        kept = drafts.offered & (drafts.candidates == tokens[..., None])
+        q = torch.where(kept, drafts.q, step.scores.p)
+        self.decoder.operations.redraw(self.jacobi, step.ahead, q, tokens)
 
-    monkeypatch.setattr(JacobiDrafts, "propose", remember)
-    monkeypatch.setattr(JacobiDrafts, "update", stale)
+    monkeypatch.setattr(JacobiProposer, "propose", remember)
+    monkeypatch.setattr(JacobiProposer, "update", stale)
     pipe, expected = plain()
+    pipe._idle.clear()  # or a recorded step would stand in for the faulty one
     assert 0 < p_value(pipe, MAXIMAL, FILTERS, expected) < 1e-9
+    pipe._idle.clear()
 
 
 @pytest.mark.parametrize("method", oracle.LOSSY)

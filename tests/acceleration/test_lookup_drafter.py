@@ -12,7 +12,7 @@ from toy import Toy
 from vargen import Scheduler, VargenPipeline
 from vargen.acceleration import parse_method
 from vargen.acceleration.decoder import Job
-from vargen.acceleration.proposers.learned import LookupDrafter, LookupProposer
+from vargen.acceleration.proposers.lookup import LookupDrafter, LookupProposer
 from vargen.engine.noise import SharedNoise
 from vargen.engine.step import Setup
 from vargen.models.drafters.catalog import DRAFTERS
@@ -71,6 +71,7 @@ def test_the_kernel_drafts_what_the_tensor_code_does(name, mini):
     setup = Setup(pipe.network, layout, model.defaults, 2, 3, proposer=drafter)
     decoder = parse_method("mc-sjd:window=9,branches=2,depth=2,draft=x").decoder(setup)
     tensor_code = LookupProposer(decoder, drafter)
+    tensor_code.fused = None
     for lane, scale in enumerate([1, 3]):
         known = torch.where(torch.arange(layout.length) < 6 * lane, 0, -1)
         conditioning = model.condition(model.examples[lane], None, layout)
@@ -86,7 +87,8 @@ def test_the_kernel_drafts_what_the_tensor_code_does(name, mini):
         ours, theirs = (one.propose(ahead, shared) for one in (decoder.drafts, tensor_code))
         assert ours.offered.equal(theirs.offered)
         agree = (ours.candidates == theirs.candidates) | ~ours.offered
-        followed = decoder._whole_way(agree.all(-1)[:, decoder.tree.parent]) & ours.drawn
+        agree = agree.all(-1)[:, None, decoder.tree.parent]
+        followed = (agree >= decoder.tree.ancestors).all(-1) & ours.drawn
         assert ((ours.q - theirs.q).abs().sum(-1)[followed] < 0.1).all()
         same += followed[ours.drawn].tolist()
         decoder.step()

@@ -15,8 +15,9 @@ from vargen.acceleration.proposers.jacobi import COUPLINGS, INITS
 from vargen.acceleration.rules.grouped import Grouped
 from vargen.acceleration.rules.lantern import Additive, Multiplicative
 from vargen.acceleration.schedules.locality_orders import group_sizes, raster_groups
-from vargen.acceleration.trees import Tree, forked, lantern_tree
+from vargen.acceleration.trees import forked, lantern_tree
 from vargen.engine.step import Engine, Setup
+from vargen.engine.tree import Tree
 from vargen.tokenizers import neighbours
 
 PROMPTS = ["a", "bcd", "ef"]

@@ -219,7 +219,7 @@ def test_the_manuals_commands_draw(vargen):
     commands = [line.split() for line in manual.splitlines() if line.startswith("vargen --plugin")]
     for _, option, path, *rest in commands:
         vargen(option, EXAMPLES.parent / path, *rest)
-    assert len(list(Path().glob("*.png"))) == 3
+    assert len(list(Path().glob("*.png"))) == len(commands) > 2
 
 
 class OwnWay(kit.Decoder):
@@ -231,7 +231,7 @@ class OwnWay(kit.Decoder):
 
     def step(self):
         position = self.steps[:, None].clone()
-        self.sample_next(position)
+        self.steps += self.running
         self.commit(position, position % 2, self.running[:, None])
         self.running &= self.steps < self.layout.length
 

@@ -33,6 +33,7 @@ def test_a_known_rate_is_recovered_at_every_depth():
 )
 def test_a_rule_that_accepts_all_has_no_rejection(mini, monkeypatch, method, depth):
     monkeypatch.setattr(RejectionSampling, "chance", lambda _, trial: trial.p_draft * 0 + 2)
+    monkeypatch.setattr(RejectionSampling, "is_relaxed", True)
     (result,) = mini.stream("fox", method=method, seed=0, output_type="tokens")
     assert result.stats.draft_depth == depth
     one = trials(result.settled.numpy(), depth, by_row=result.stats.window is None)

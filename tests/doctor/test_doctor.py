@@ -13,8 +13,8 @@ from vargen.doctor import machine
 from vargen.doctor.check import Check
 from vargen.doctor.examination import Examination
 from vargen.doctor.report import without_paths, write_report
-from vargen.engine.backends import triton_verdicts
-from vargen.engine.backends.int8 import Int8Backend
+from vargen.engine.backends.cpu.backend import CpuBackend
+from vargen.engine.backends.triton import verdicts as triton_verdicts
 from vargen.models.loading import load_model
 
 CPU = torch.device("cpu")
@@ -47,11 +47,11 @@ def test_it_passes_on_mini_and_checks_triton_without_a_card(vargen, monkeypatch)
 
 
 def test_a_fault_in_the_cpu_kernel_fails_and_no_report_is_overwritten(vargen, quick, monkeypatch):
-    def forward(backend, inputs, cache, real=Int8Backend.forward):
+    def forward(backend, inputs, cache, real=CpuBackend.forward):
         return real(backend, inputs, cache).roll(inputs.x.shape[1] - 1, -1)
 
     vargen("doctor", "--device", "cpu")
-    monkeypatch.setattr(Int8Backend, "forward", forward)
+    monkeypatch.setattr(CpuBackend, "forward", forward)
     out = vargen("doctor", "--device", "cpu", status=1).out
     for check in ("cpu kernel", "c int8: logits against fp32", "c int4: logits against fp32"):
         assert f"failed  {check}" in out

@@ -5,9 +5,10 @@ import torch
 from toy import Toy
 
 from vargen import VargenError, VargenPipeline, VargenWarning
-from vargen.engine.backends import choice, triton_verdicts
-from vargen.engine.backends.base import TorchBackend
+from vargen.engine.backends import choice
 from vargen.engine.backends.probe import Probe
+from vargen.engine.backends.torch import TorchBackend
+from vargen.engine.backends.triton import verdicts as triton_verdicts
 from vargen.models.loading import random_model
 from vargen.png import Settings, read_settings, save_image
 from vargen.utils import devices

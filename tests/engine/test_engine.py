@@ -10,7 +10,9 @@ from toy import Toy, toy_pipeline
 from vargen import VargenError, VargenPipeline, VargenWarning
 from vargen.engine import loaded_model as network
 from vargen.engine.noise import Noise, Purpose
-from vargen.engine.scores import apply_filters, draw
+from vargen.engine.sampler import Sampler
+from vargen.engine.scores import draw
+from vargen.models.layout import Layout
 from vargen.utils.sampling import Sampling
 
 POSITIONS = torch.arange(200).expand(4, -1)
@@ -66,7 +68,8 @@ def test_filters_keep_ties_and_the_code_that_crosses_top_p():
     logits = torch.tensor([0.4, 0.05, 0.2, 0.2, 0.15]).log()
 
     def kept(**options):
-        return apply_filters(logits, Sampling(**options)).isfinite().int().tolist()
+        sampler = Sampler(5, Layout(1, 1), 1, Sampling(**options), torch.device("cpu"))
+        return sampler.filter(logits[None, None]).isfinite().flatten().int().tolist()
 
     assert kept(top_k=2) == [1, 0, 1, 1, 0]
     assert kept(top_k=99) == [1] * 5

@@ -13,7 +13,7 @@ from toy import Toy
 from vargen import VargenPipeline
 from vargen.acceleration.decoder import PlainDecoder
 from vargen.cli.options import open_pipeline
-from vargen.engine.backends.base import TorchBackend
+from vargen.engine.backends.torch import TorchBackend
 from vargen.engine.graphs import CudaRecorder, Execution, compile_step
 from vargen.runtime import loop as batching
 from vargen.runtime import requests as request
@@ -75,9 +75,8 @@ def test_the_check_makes_no_copy_of_the_cache():
 
 def test_each_width_has_a_recording_of_its_own(monkeypatch):
     windows = iter([2, 1, 4] * 100)
-    monkeypatch.setattr(
-        "vargen.acceleration.autotune.decoder.Tuning.next_window", lambda *_: next(windows)
-    )
+    monkeypatch.setattr("vargen.engine.backends.torch.TorchBackend.batch_invariant", True)
+    monkeypatch.setattr("vargen.runtime.tuning.Tuning.next_window", lambda *_: next(windows))
     recorder = TapeRecorder()
     pipe = pipeline(recording(recorder))
     assert draw(pipe, method="exact").tokens.equal(draw(pipeline(), method="ar").tokens)

@@ -82,7 +82,7 @@ def test_a_step_compiles_whole_and_equals_eager(method, end_of_line):
 @every_case
 def test_fp16_needs_no_float64_or_bf16_and_samples_in_fp32(method, end_of_line):
     decoder, jobs = make_decoder(method, end_of_line, precision="fp16")
-    with Tape() as tape:
+    with decoder.setup.network.computing(), Tape() as tape:
         decoder.admit(0, jobs[0])
         decoder.step()
     dtypes = {x.dtype for call in tape.calls for x in tensors_in(call[1:])}
@@ -128,6 +128,7 @@ def test_on_cuda_nothing_stays_on_the_host_and_the_host_never_waits(
     method, end_of_line, monkeypatch
 ):
     monkeypatch.setattr(network, "device_memory", lambda device: (2**40, 2**40))
+    monkeypatch.setattr(network, "mention_doctor", lambda *_: None)
     with FakeTensorMode(allow_non_fake_inputs=True) as fake, RealOnTheHost(fake):
         decoder, jobs = make_decoder(method, end_of_line, "cuda:0", "bf16")
         with Tape() as admission:

@@ -12,7 +12,9 @@ from triton_kit import DEVICE, MARKS, NARROW, ON_CARD, slow
 
 from vargen import VargenError, VargenPipeline, VargenWarning
 from vargen.acceleration.schedules import queries
-from vargen.engine.backends import choice, triton_pass, triton_verdicts
+from vargen.engine.backends import choice
+from vargen.engine.backends.triton import forward as triton_pass
+from vargen.engine.backends.triton import verdicts as triton_verdicts
 from vargen.engine.step import Engine, Setup
 from vargen.engine.teacher import teacher_engine, teacher_forced
 from vargen.kernels.triton import matrices

@@ -1,15 +1,15 @@
 /* Runs small random cores on every instruction set and prints digests of each one's results: at
- * 8 bits, and then at 4 bits with sampling. It needs no Python, so it can be cross-compiled and run
- * under an emulator. */
+ * 8 bits, at 4 bits with sampling, and of the probabilities. It needs no Python, so it can be
+ * cross-compiled and run under an emulator. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "api.h"
+#include "step.h"
 
 enum { WIDTH = 144, FFN = 64, VOCAB = 48, ROWS = 2, SLOTS = 41, NOISE = 77 };
 
-static uint64_t state, digest;
+static uint64_t state, digest, probs_digest;
 
 static int next(int below) {
     state = state * 6364136223846793005u + 1;
@@ -79,17 +79,21 @@ static void run(const Machine *machine, int head, int heads, int modulated, int 
                 visible[i][j] = j == slots[i] || (j < slots[i] && (j < first || next(5)));
         }
         float *x = floats(count * WIDTH, 1), *rotations = floats(count * head, 1);
-        Pass pass = {x, rotations, slots, visible[0], all, all, cache, logits, ROWS, inputs, SLOTS};
+        Pass pass = {&net, x, rotations, slots, visible[0], all, all, cache, logits, ROWS, inputs, SLOTS};
         if (modulated) pass.conditions = floats(ROWS * WIDTH, 1), pass.conditions_per_row = 1;
-        if (vargen_forward(machine, &net, &pass)) exit(1);
+        if (vargen_forward(machine, &pass)) exit(1);
         for (int i = 0; i < count * VOCAB; i++)
             if (logits[i] - logits[i] != 0) exit(2);
         note(logits, sizeof logits);
         if (!packed) continue;
-        LaneSettings settings = {&state,         &(float){2},    &(int64_t){SLOTS}, &(double){30},
-                                 &(int64_t){20}, &(double){0.8}, 1};
-        Samples samples = {logits, slots, tokens, 0, 1, ROWS, inputs, VOCAB};
-        vargen_sample(machine, &settings, &samples);
+        float probs[inputs * VOCAB];
+        Sampler sampler = {&(float){2},  &(int64_t){SLOTS}, &(int64_t){20}, &(float){30},
+                           &(float){0.8}, &(uint8_t){0},     (int64_t[]){-1, -1}, 1, VOCAB, 1};
+        Sample sample = {sampler, logits, slots, NULL, &state, slots, tokens,
+                         NULL,    NULL,   probs, 1,    ROWS,   inputs};
+        if (vargen_sample(machine, &sample)) exit(3);
+        uint64_t others = digest;
+        digest = probs_digest, note(probs, sizeof probs), probs_digest = digest, digest = others;
         note(tokens, inputs * sizeof *tokens);
     }
 }
@@ -100,14 +104,14 @@ int main(void) {
         Machine machine = {vargen_routines(rank), NULL, 2};
         printf("%s", machine.routines->name);
         for (int packed = 0; packed < 2; packed++) {
-            state = digest = 0;
+            state = digest = probs_digest = 0;
             for (int i = 0; i < 7; i++) run(&machine, head_sizes[i], 1 + i % 3, i % 2, packed);
             float noise[NOISE];
             vargen_noise(&machine, &(uint64_t){7}, 1, NOISE, 1, noise);
             note(noise, sizeof noise);
             printf(" %016llx", (unsigned long long)digest);
         }
-        printf("\n");
+        printf(" %016llx\n", (unsigned long long)probs_digest);
     }
     return 0;
 }

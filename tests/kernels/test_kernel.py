@@ -15,7 +15,8 @@ from support import branch_logits
 from toy import Toy, toy_pipeline
 
 from vargen import VargenPipeline
-from vargen.engine.backends import int8, quantisation, weight_cache
+from vargen.engine.backends.cpu import backend as cpu
+from vargen.engine.backends.cpu import quantisation, weight_cache
 from vargen.kernels import cpu as kernel
 from vargen.kernels.cpu.binding import Kernel, load_kernel
 from vargen.kernels.cpu.build import FLAGS
@@ -25,7 +26,7 @@ from vargen.kernels.cpu.matrices import Int8Linear
 ODD = {"width": 200, "heads": 4, "kv_heads": 2, "head_size": 100, "ffn_width": 75, "vocab": 37}
 TOKENS = torch.arange(30).view(5, 6)
 # Of `kernel_check.c`. The first release's kernel gave the first, and stored images depend on both.
-DIGESTS = ["93baa27bca01e023", "00a23bd48eec2570"]
+DIGESTS = ["93baa27bca01e023", "00a23bd48eec2570", "ea8339123dc13357"]
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def threads():
 def logits(chosen=None, precision="int8", **layers):
     pipe = toy_pipeline(precision, rows=5, columns=6, head_width=21, head_bias=True, **ODD | layers)
     if chosen:
-        pipe.network.backend = int8.Int8Backend(pipe.model, chosen, int(precision[3:]))
+        pipe.network.backend = cpu.CpuBackend(pipe.model, chosen, int(precision[3:]))
     return torch.stack(branch_logits(pipe, "bcd", TOKENS))
 
 
@@ -189,7 +190,7 @@ def test_hidden_states_come_back_for_every_active_input(layers):
         masks = {"active": active, "wanted": wanted}
         inputs = random_pass(backend.config, 2, 3, 0, 4, hidden=hidden, **masks)
         scores = backend.forward(inputs, backend.new_cache(2, 4))
-    assert states["int8"].isfinite().all()
+    assert states["int8"][active].isfinite().all()
     assert (states["int8"] - states["fp32"])[active].std() < 0.05 * states["fp32"].std()
     plain = random_pass(backend.config, 2, 3, 0, 4, **masks)
     assert torch.equal(backend.forward(plain, backend.new_cache(2, 4)), scores)
@@ -233,8 +234,8 @@ def test_neon_gives_the_same_bits_under_emulation(tmp_path):
 def test_a_model_is_quantised_once_until_its_file_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("VARGEN_CACHE", str(tmp_path))
     monkeypatch.setattr(weight_cache, "MIN_WEIGHTS", 0)
-    quantised, quantise = [], int8.quantise_model
-    monkeypatch.setattr(int8, "quantise_model", lambda *a: quantised.append(a) or quantise(*a))
+    quantised, quantise = [], cpu.quantise_model
+    monkeypatch.setattr(cpu, "quantise_model", lambda *a: quantised.append(a) or quantise(*a))
     source = tmp_path / "weights.pt"
     source.write_text("first")
 

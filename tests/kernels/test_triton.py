@@ -6,13 +6,17 @@ from toy import Toy
 from triton_kit import DEVICE, MARKS, NARROW, slow
 
 from vargen.engine.backends import triton as triton_backend
-from vargen.engine.backends.base import Inputs, TorchBackend
+from vargen.engine.backends.base import Inputs
 from vargen.engine.backends.choice import triton_types
 from vargen.engine.backends.probe import Probe, relative_error
-from vargen.engine.backends.triton import TritonBackend
-from vargen.engine.backends.triton_check import check_pass, check_sampler
-from vargen.engine.backends.triton_sampler import TritonChoice
+from vargen.engine.backends.torch import TorchBackend
+from vargen.engine.backends.triton.backend import TritonBackend
+from vargen.engine.backends.triton.check import check_pass, check_sampler
+from vargen.engine.backends.triton.operations import TritonOperations
+from vargen.engine.noise import Noise, SharedNoise
+from vargen.engine.sampler import Sampler
 from vargen.kernels.triton.matrices import pack
+from vargen.models.layout import Layout
 from vargen.models.transformer.rotary import sequence_rotations
 from vargen.utils.sampling import Sampling
 
@@ -153,12 +157,16 @@ def test_the_sampler_draws_what_torch_does(vocab):
 
 def choose(raw, seeds, top_k, top_p, temperature=1.0, wanted=None):
     """Unguided choices at position 0, and which lanes were flagged."""
-    each = torch.ones(len(seeds), device=DEVICE)
-    keys, flags = torch.tensor(seeds, device=DEVICE) * 2**40, each == 0
-    settings = (each[:, None], -each.long(), each * temperature, each.long() * top_k, each * top_p)
-    raw = raw.to(DEVICE).expand(len(seeds), -1)[:, None, None]
-    codes = TritonChoice(keys, *settings, flags)(raw, 0 * keys[:, None], wanted)
-    return codes.flatten().tolist(), flags.tolist()
+    lanes, vocab = len(seeds), raw.shape[-1]
+    sampler = Sampler(vocab, Layout(1, 1), lanes, Sampling(1, temperature, top_k, top_p), DEVICE)
+    positions = torch.zeros(lanes, 1, dtype=torch.int64, device=DEVICE)
+    noise = Noise(positions[:, 0], vocab)
+    noise.keys.copy_(torch.tensor(seeds) * 2**40)
+    raw = raw.to(DEVICE).expand(lanes, -1)[:, None, None]
+    scores = TritonOperations().sample(sampler, raw, positions, wanted)
+    return scores.pick(
+        SharedNoise(noise, positions)
+    ).flatten().tolist(), sampler.non_finite.tolist()
 
 
 @slow

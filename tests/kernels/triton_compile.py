@@ -21,11 +21,15 @@ from triton.backends.compiler import GPUTarget
 
 from vargen.engine.backends.base import Inputs
 from vargen.engine.backends.choice import BACKENDS, triton_types
-from vargen.engine.backends.triton import TritonBackend
-from vargen.engine.backends.triton_sampler import TritonChoice
+from vargen.engine.backends.triton.backend import TritonBackend
+from vargen.engine.backends.triton.operations import TritonOperations
+from vargen.engine.noise import Noise, SharedNoise
+from vargen.engine.sampler import Sampler
 from vargen.kernels.triton.launch import observing
 from vargen.models.catalog import CATALOG
+from vargen.models.layout import Layout
 from vargen.models.loading import load_model, random_model
+from vargen.utils.sampling import Sampling
 
 META = torch.device("meta")
 # Every alias runs at its own precision, and these at others too.
@@ -77,11 +81,12 @@ def launches(core, types, lanes, count, slots):
     real, whole, truth = torch.float32, torch.int64, torch.bool
     x, rotations = each(real, core.width), each(real, core.head_size // 2, 2)
     inputs = Inputs(x, rotations, each(whole), each(truth, slots), each(truth), each(truth), x)
-    settings = [new(kind, lanes) for kind in (whole, real, whole, real, truth)]
-    choice = TritonChoice(new(whole, lanes), new(real, lanes, slots), *settings)
+    sampler = Sampler(core.vocab_size, Layout(1, slots), lanes, Sampling(2.0), META)
+    shared = SharedNoise(Noise(new(whole, lanes), core.vocab_size), new(whole, lanes, count))
     with observing(seen.append):
         raw = backend.forward(inputs, backend.new_cache(2 * lanes, slots))
-        choice(raw.unflatten(0, (lanes, 2)), new(whole, lanes, count))
+        raw = raw.unflatten(0, (lanes, 2))
+        TritonOperations().sample(sampler, raw, shared.positions).pick(shared)
     return seen
 
 

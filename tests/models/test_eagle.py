@@ -87,7 +87,7 @@ def by_branch(states):
 
 
 def assert_logits(decoder, states, expected):
-    logits = decoder.drafts.head(decoder.drafts.guided(states, decoder.count))[0]
+    logits = decoder.drafts.drafter.head(decoder.drafts.guided(states, decoder.count))[0]
     torch.testing.assert_close(logits, expected, rtol=0, atol=5e-4)
 
 

@@ -15,7 +15,7 @@ from family_kit import save_t5
 from PIL import Image
 
 from vargen import VargenError, VargenPipeline
-from vargen.engine.backends.weight_cache import cached_weights
+from vargen.engine.backends.cpu.weight_cache import cached_weights
 from vargen.png import read_settings, save_image
 from vargen.utils.arithmetic import computing
 
@@ -139,7 +139,7 @@ def test_a_picture_records_its_arithmetic_and_from_restores_it(vargen):
 
 
 def test_the_weight_cache_keeps_the_arithmetics_apart(monkeypatch, tmp_path):
-    monkeypatch.setattr("vargen.engine.backends.weight_cache.MIN_WEIGHTS", 0)
+    monkeypatch.setattr("vargen.engine.backends.cpu.weight_cache.MIN_WEIGHTS", 0)
     monkeypatch.setenv("VARGEN_CACHE", str(tmp_path))
     made = []
     model = VargenPipeline.from_pretrained("mini", device="cpu").model

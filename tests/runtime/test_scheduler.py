@@ -9,7 +9,7 @@ from step_kit import TapeRecorder
 from toy import Toy
 
 from vargen import RequestError, Scheduler, VargenError, VargenPipeline, VargenWarning
-from vargen.engine.backends.int8 import Int8Backend
+from vargen.engine.backends.cpu.backend import CpuBackend
 from vargen.engine.graphs import Execution
 from vargen.models.layout import Layout
 
@@ -177,8 +177,8 @@ def test_a_call_takes_a_setting_for_each_prompt():
 
 
 def test_waiting_prompts_share_one_pass(monkeypatch):
-    passes, forward = [], Int8Backend.forward
-    monkeypatch.setattr(Int8Backend, "forward", lambda *a: (passes.append(1), forward(*a))[1])
+    passes, forward = [], CpuBackend.forward
+    monkeypatch.setattr(CpuBackend, "forward", lambda *a: (passes.append(1), forward(*a))[1])
     toy()(["a", "bcd", "ef", "ghijk"], method="zipar", on_progress=lambda _: passes.append(0))
     assert passes.index(0) == 2  # the prefill, and the first step
 

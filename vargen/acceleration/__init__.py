@@ -25,10 +25,11 @@ from vargen.acceleration.rules.base import (
     Verdict,
 )
 from vargen.acceleration.schedules.raster import SpeculativeDecoder
-from vargen.acceleration.trees import Tree
+from vargen.engine.feed import Feed
 from vargen.engine.noise import Noise, Purpose, SharedNoise
 from vargen.engine.scores import Scores
-from vargen.engine.step import Feed, Setup
+from vargen.engine.step import Setup
+from vargen.engine.tree import Tree
 from vargen.models.layout import Layout
 
 __all__ = [

@@ -10,12 +10,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from vargen.engine.feed import Feed
 from vargen.engine.host_noise import make_noise
 from vargen.engine.kinds import make_engine
 from vargen.engine.noise import SharedNoise
 from vargen.engine.scores import Scores
 from vargen.engine.state import Stateful
-from vargen.engine.step import Engine, Feed, Setup
+from vargen.engine.step import Engine, Setup
+from vargen.engine.tree import Tree
 from vargen.models.base import Conditioning
 from vargen.utils.devices import upload
 from vargen.utils.sampling import Sampling
@@ -43,12 +45,17 @@ class Job:
         return 0 if self.known is None else int((self.known[:-1] >= 0).cumprod(0).sum())
 
 
+def is_built_in(*code: object) -> bool:
+    """Whether classes or functions are vargen's own, and so keep no state in Python."""
+    return all(one.__module__.startswith("vargen.") for one in code)
+
+
 class Decoder(Stateful, ABC):
     """Draws a batch of images, each at its own pace.
 
     `step` is tensor code with static shapes that changes its state in place and reads no value
-    back. List what it changes in `state`. A finished or empty lane is fed padding. In
-    arguments, `row` is an image's lane.
+    back. List what it changes in `state`. A finished or empty lane is fed padding. What
+    plug-ins override calls an image's lane its `row`.
 
     Attributes:
         tokens: Committed tokens and drafts by position, int64 [images, length + 1]. The last
@@ -60,7 +67,8 @@ class Decoder(Stateful, ABC):
         tunes_every_step: Whether `tune` must come before each step; otherwise now and then will do.
         skips_known_prefix: Whether the prefill feeds an image's leading known tokens, so that
             `restart` finds `job.start` committed. Known tokens are forced either way.
-        step_seconds: The loop adds each step's time to this, for a `tune` that reads and clears it.
+        tunable: Whether the runtime is to choose the window, with `set_window`.
+        repeatable: Whether a step does nothing in Python that `Operations.whole_step` would skip.
     """
 
     state: ClassVar[tuple[str, ...]] = (
@@ -73,10 +81,12 @@ class Decoder(Stateful, ABC):
     )
     tunes_every_step = False
     skips_known_prefix = False
-    step_seconds = 0.0
+    tunable = False
+    repeatable = False
 
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
         self.setup, self.layout, self.device = setup, setup.layout, setup.network.device
+        self.operations = setup.network.operations
         self.tokens, self.settled = (self.zeros(self.layout.length + 1) for _ in range(2))
         self.steps, self.processed = self.zeros(), self.zeros()
         self.running = self.zeros(dtype=torch.bool)
@@ -87,7 +97,6 @@ class Decoder(Stateful, ABC):
     def add_engine(self, setup: Setup, spare_slots: int = 0) -> Engine:
         """An engine for another model, whose lanes follow this decoder's."""
         engine = make_engine(setup, spare_slots)
-        engine.fuse(self.noise)
         self.engines.append(engine)
         return engine
 
@@ -163,15 +172,20 @@ class Decoder(Stateful, ABC):
             tokens = tokens.where(job.known.cpu() < 0, job.known.cpu())
         return self.layout.to_grid(tokens)
 
-    def usual_window(self, row: int) -> int | None:
-        """The inputs a step that a lane's image has mostly had, if the method has a window."""
+    def set_window(self, window: int) -> None:
+        """Change the width of the steps that follow, if it is `tunable`."""
+
+    @property
+    def current_window(self) -> int | None:
+        """The inputs of a step, if the method has a window."""
         return None
 
-    def draft_depth(self, row: int) -> int | None:
+    @property
+    def draft_depth(self) -> int | None:
         """The most drafts in a row that a step could accept; None if the method verifies none."""
         return None
 
-    def draft_passes(self, row: int) -> int:
+    def draft_passes(self, lane: int) -> int:
         """Passes that a drafter has made for a lane's image."""
         return 0
 
@@ -186,20 +200,12 @@ class Decoder(Stateful, ABC):
 
     def tally(self, feed: Feed) -> None:
         """Count a forward pass."""
-        self.steps += self.running
-        self.processed += feed.active.sum(1)
+        self.operations.tally(self.steps, self.processed, self.running, feed.active)
 
-    def commit(self, positions: Tensor, tokens: Tensor, final: Tensor) -> None:
-        """Settle the tokens where `final` is true; all [images, n]."""
-        index = torch.where(final, positions, self.layout.length)
-        self.tokens.scatter_(1, index, tokens)
-        self.settled.scatter_(1, index, self.steps[:, None].expand_as(index))
-
-    def sample_next(self, position: Tensor) -> None:
-        """One step of plain sampling: commit `position` [images, 1], given all before it."""
-        running, last = self.running[:, None], (position - 1).clamp(min=0)
-        scores = self.run(Feed(self.tokens.gather(1, last), last, running))
-        self.commit(position, self.pick(scores, position), running)
+    def commit(self, positions: Tensor, tokens: Tensor, final: Tensor) -> Tensor:
+        """Settle the tokens where `final` is true; all [images, n]. Counts them, [images, 1]."""
+        state = (self.tokens, self.settled, self.steps)
+        return self.operations.commit(*state, positions, tokens, final)
 
 
 class RasterDecoder(Decoder):
@@ -225,13 +231,21 @@ class RasterDecoder(Decoder):
 
     def advance(self, gained: Tensor) -> None:
         """Count the tokens that a step has committed, [images, 1]."""
-        self.count += gained
-        self.running &= self.count[:, 0] < self.layout.length
+        self.operations.advance(self.count, self.running, gained, self.layout.length)
+
+    def sample_next(self, root: Tree) -> None:
+        """One step of plain sampling, given the tree of a single node."""
+        feed = self.operations.lay_out(root, self.tokens, self.count, self.engine.sampler, None)
+        tokens = self.pick(self.run(feed), self.count)
+        self.advance(self.commit(self.count, tokens, feed.active))
 
 
 class PlainDecoder(RasterDecoder):
     """One token a step."""
 
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.root, self.repeatable = Tree([], self.device), is_built_in(type(self))
+
     def step(self) -> None:
-        self.sample_next(self.count)
-        self.advance(self.running[:, None])
+        self.sample_next(self.root)

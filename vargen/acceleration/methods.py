@@ -7,21 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from vargen.acceleration.autotune.decoder import TunedChain, TunedDecoder
 from vargen.acceleration.decoder import Decoder, PlainDecoder
 from vargen.acceleration.proposers.base import ProposerFactory
 from vargen.acceleration.proposers.choices import ChoiceProposer
 from vargen.acceleration.proposers.choose import named_proposer
-from vargen.acceleration.proposers.fused_jacobi import FusedJacobiProposer
 from vargen.acceleration.proposers.jacobi import COUPLINGS, FRAME_INIT, INITS, JacobiProposer
-from vargen.acceleration.proposers.learned import LookupDrafter
+from vargen.acceleration.proposers.lookup import LookupDrafter
 from vargen.acceleration.registry import Guarantee, Method, MethodType, Option, register_method
 from vargen.acceleration.rules.base import Acceptance, RejectionSampling, SeedChoice
 from vargen.acceleration.rules.grouped import Grouped
 from vargen.acceleration.rules.lantern import Additive, Multiplicative
-from vargen.acceleration.schedules.chain import ChainDecoder, runs_in_kernel
 from vargen.acceleration.schedules.cspd import SpeculativeMaskedDecoder, round_bounds
-from vargen.acceleration.schedules.drafted_chain import DraftedChain
 from vargen.acceleration.schedules.dynamic import DynamicTreeDecoder
 from vargen.acceleration.schedules.locality import LocalityDecoder
 from vargen.acceleration.schedules.lpd_orders import ORDERS
@@ -30,8 +26,9 @@ from vargen.acceleration.schedules.queries import QueryDecoder, plain_queries
 from vargen.acceleration.schedules.raster import SpeculativeDecoder
 from vargen.acceleration.schedules.scales import CollaborativeDecoder, ScaleDecoder
 from vargen.acceleration.schedules.staggered import StaggeredDecoder
-from vargen.acceleration.trees import Path, forked, lantern_tree
+from vargen.acceleration.trees import forked, lantern_tree
 from vargen.engine.step import Setup
+from vargen.engine.tree import Path
 from vargen.models.layout import Layout
 from vargen.utils.errors import VargenError
 
@@ -104,9 +101,9 @@ def register_rule(
     ) -> Decoder:
         if tree == "dynamic":
             return DynamicTreeDecoder(setup, window, rule(setup, **own))
-        paths = shape(window) if shape else forked(window, branches, depth)
+        paths = shape or partial(forked, branches=branches, depth=depth)
         drafts = named_proposer(setup) or partial(JacobiProposer, coupling=coupling, init=init)
-        return SpeculativeDecoder(setup, paths, drafts, rule(setup, **own))
+        return SpeculativeDecoder(setup, paths, window, drafts, rule(setup, **own))
 
     # `draft` goes last, as it does in the method strings that are stored with images.
     own = {**JACOBI, **(options or {})}
@@ -141,23 +138,8 @@ def _exact(
         _refuse_on_split(setup, branches=branches > 1, draft=setup.drafter is not None)
         jacobi = partial(ChoiceProposer, init=init)
     if named := named_proposer(setup):
-        if isinstance(named, LookupDrafter) and branches == 1 and runs_in_kernel(setup):
-            return DraftedChain(setup, window, named)
-        if isinstance(named, LookupDrafter) and window is None:
-            return TunedDecoder(setup, shape, named)
-        return SpeculativeDecoder(setup, shape(window or 4), named, SeedChoice(setup))
-    if (branches, init) == (1, BEST_INIT.default) and runs_in_kernel(setup):
-        return TunedChain(setup) if window is None else ChainDecoder(setup, window)
-    fused = setup.network.backend.name == "triton" and setup.network.model.kind == "raster"
-    if (branches, init) == (1, BEST_INIT.default) and fused:
-        jacobi = FusedJacobiProposer
-    if window is None:
-        return TunedDecoder(setup, shape, jacobi)
-    return SpeculativeDecoder(setup, shape(window), jacobi, SeedChoice(setup))
-
-
-def _plain(setup: Setup) -> Decoder:
-    return ChainDecoder(setup, 1) if runs_in_kernel(setup) else PlainDecoder(setup)
+        window = window or (None if isinstance(named, LookupDrafter) else 4)
+    return SpeculativeDecoder(setup, shape, window, named or jacobi, SeedChoice(setup))
 
 
 def _zipar(setup: Setup, window: int, adaptive: bool, first_row_alone: bool) -> Decoder:
@@ -195,7 +177,7 @@ register_method(
         "ar",
         "Plain sampling",
         "seed-identical",
-        _plain,
+        PlainDecoder,
         MASKED,
         others={
             "queries": plain_queries,

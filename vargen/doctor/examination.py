@@ -14,9 +14,9 @@ from torch import Tensor
 from vargen.acceleration import Method, default_method, parse_method, ready_methods
 from vargen.doctor.check import Check, Skipped, attempt, require
 from vargen.doctor.reference import transformers_logits
-from vargen.engine.backends import triton_verdicts
 from vargen.engine.backends.choice import BACKENDS, DTYPES, choose_precision
 from vargen.engine.backends.probe import Probe, relative_error
+from vargen.engine.backends.triton import verdicts as triton_verdicts
 from vargen.engine.step import Setup
 from vargen.engine.teacher import teacher_engine, teacher_forced
 from vargen.models.base import Model

@@ -14,10 +14,10 @@ import torch
 from vargen import __version__
 from vargen.benchmark.generation import describe_machine
 from vargen.doctor.check import Check, Failed, Skipped, attempt, require
-from vargen.engine.backends.base import TorchBackend
 from vargen.engine.backends.choice import why_no_triton
-from vargen.engine.backends.int8 import Int8Backend
+from vargen.engine.backends.cpu.backend import CpuBackend
 from vargen.engine.backends.probe import Probe, random_stack, relative_error
+from vargen.engine.backends.torch import TorchBackend
 from vargen.engine.host_noise import hashes_like_the_cpu
 from vargen.engine.loaded_model import device_memory
 from vargen.kernels.cpu.binding import kernel_advice, load_kernel
@@ -73,7 +73,7 @@ def _cpu_kernel(device: torch.device) -> str:
         optional = device.type != "cpu" or os.environ.get("VARGEN_KERNEL") == "off"
         raise (Skipped if optional else Failed)(kernel_advice())
     stack = random_stack(SMALL_CORE)
-    probe = Probe(Int8Backend(stack, kernel), 8)
+    probe = Probe(CpuBackend(stack, kernel), 8)
     found, expected = probe.window(), Probe(TorchBackend(stack, CPU, torch.float32), 8).window()
     error = relative_error(found, expected)
     detail = f"{kernel.instruction_set}; a small core is off by {error:.1%} at int8"
@@ -98,7 +98,7 @@ def _triton_kernels(device: torch.device) -> str:
 
 
 def _run_triton(device: torch.device) -> str:
-    from vargen.engine.backends.triton_check import KernelFault, check_pass, check_sampler
+    from vargen.engine.backends.triton.check import KernelFault, check_pass, check_sampler
 
     where = "under the interpreter, not on a card" if device.type == "cpu" else f"on {device}"
     try:

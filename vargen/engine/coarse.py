@@ -8,7 +8,7 @@ from torch import Tensor
 from vargen.engine.backends.base import Backend, Inputs
 from vargen.engine.loaded_model import PerModel
 from vargen.engine.noise import Noise, Purpose
-from vargen.engine.scores import apply_filters
+from vargen.engine.scores import MIN_TEMPERATURE, keep_best
 from vargen.engine.step import Engine, Setup
 from vargen.models.base import Conditioning
 from vargen.models.kinds import CoarseConditioning, CoarseModel
@@ -48,7 +48,8 @@ class CoarseEngine(Engine):
                 f"The refiner of {model.name} gave logits that are not finite. Use precision bf16 "
                 "or fp32, or restore its files."
             )
-        logits = apply_filters(logits, Sampling(temperature=sampling.for_second_part().temperature))
+        temperature = sampling.for_second_part().temperature
+        logits = logits / max(temperature, MIN_TEMPERATURE) if temperature else keep_best(logits)
         # Not at the image's own step count, so that the codes do not depend on the method.
         noise = Noise(torch.zeros(1, dtype=torch.int64), logits.shape[-1])
         noise.seed(0, seed)

@@ -7,17 +7,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from vargen.engine.backends.base import Backend, Inputs
-from vargen.engine.diffusion import Denoised, TorchHead, load_head
+from vargen.engine.backends.base import Backend, Denoiser, Inputs
+from vargen.engine.diffusion import Denoised, load_head
 from vargen.engine.kv_cache import per_branch
 from vargen.engine.loaded_model import PerModel
 from vargen.engine.step import Engine, Setup
-from vargen.kernels.cpu.denoise import KernelHead
 from vargen.models.base import Conditioning
 from vargen.models.kinds import ContinuousEmbedder, ContinuousModel
 from vargen.utils.devices import upload
 
-_PARTS: PerModel[tuple[Backend, TorchHead | KernelHead]] = PerModel()
+_PARTS: PerModel[tuple[Backend, Denoiser]] = PerModel()
 
 
 class ContinuousEngine(Engine):
@@ -109,7 +108,7 @@ class ContinuousEngine(Engine):
         settings = (guidance, sampler.temperature[:images, None].float())
         conditions = self.embedder.head_conditions(contexts).transpose(1, 2)
         given = (conditions, *(x.expand(-1, count) for x in settings), noise)
-        if isinstance(self.head, KernelHead):  # it is never captured, so it can skip the padding
+        if self.backend.skips_padding:
             first, *rest = (x[wanted] for x in given)
             parts = [
                 x.new_zeros(images, count, *x.shape[1:]).index_put_((wanted,), x)

@@ -11,10 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vargen.engine.backends.int8 import Int8Backend
+from vargen.engine.backends.base import Denoiser
 from vargen.engine.loaded_model import LoadedModel
-from vargen.kernels.cpu.binding import PANEL
-from vargen.kernels.cpu.denoise import KernelHead
 from vargen.models.kinds import ContinuousModel
 from vargen.utils.arithmetic import working_dtype
 
@@ -122,15 +120,13 @@ class TorchHead:
         return x, log_sigma.float(), path.float()
 
 
-def load_head(network: LoadedModel) -> TorchHead | KernelHead:
+def load_head(network: LoadedModel) -> Denoiser:
     """Its first step magnifies errors 316 times, so it never has fewer digits than float16."""
     model, backend = network.model, network.backend
     assert isinstance(model, ContinuousModel)
     weights = model.head_weights()
-    if isinstance(backend, Int8Backend) and not any(
-        n % PANEL for n in weights["input.weight"].shape
-    ):
-        return KernelHead(backend.kernel, weights, model.head_blocks)
+    if fused := backend.fused_denoiser(weights, model.head_blocks):
+        return fused
     dtype = torch.float32 if network.precision == "fp32" else torch.float16
     dtype = working_dtype() if network.device.type == "cpu" else dtype
     return TorchHead(

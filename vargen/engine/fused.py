@@ -1,70 +1,73 @@
-"""Scores that leave sampling to the back end, and work out a distribution only if asked."""
+"""Scores that a kernel works out, and only those parts of them that are read."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from vargen.engine.backends.base import FusedChoice
 from vargen.engine.noise import SharedNoise
 from vargen.engine.sampler import Sampler
 from vargen.engine.scores import Scores
 
 
 class Source(NamedTuple):
-    """The two ways to sample, and the arguments of `Sampler.scores`."""
+    """The arguments of `Operations.sample`."""
 
     sampler: Sampler
-    fused: FusedChoice
     raw: Tensor
     predicted: Tensor
     wanted: Tensor | None
     lanes: slice
 
 
-class FusedScores(Scores):
-    """Valid until the lanes' settings change."""
+# Gives the named fields, each [images, inputs, vocab]; and with noise, `tokens` [images, inputs].
+SamplingKernel = Callable[[Source, SharedNoise | None, list[str]], dict[str, Tensor]]
 
-    source: Source | None = None  # a copy with other logits, as `replace` makes, has none
+
+class FusedScores(Scores):
+    """Valid until the lanes' settings change. An input that was not wanted has arbitrary ones."""
+
+    # A copy with other logits, as `dataclasses.replace` makes, has neither.
+    source: Source | None = None
+    kernel: SamplingKernel
 
     @classmethod
-    def of(cls, source: Source) -> FusedScores:
+    def of(cls, kernel: SamplingKernel, source: Source) -> FusedScores:
         """Scores whose fields are filled in when first read."""
         scores = object.__new__(cls)
-        vars(scores)["source"] = source
+        vars(scores).update(kernel=kernel, source=source)
         return scores
+
+    def _run(self, shared: SharedNoise | None, *fields: str) -> dict[str, Tensor]:
+        assert self.source is not None
+        found, missing = vars(self), [name for name in fields if name not in vars(self)]
+        if shared or missing:
+            found.update(self.kernel(self.source, shared, missing))
+        return found
 
     def __getattr__(self, name: str) -> Tensor:
         if name not in ("guided", "logits") or self.source is None:
             raise AttributeError(name)
-        vars(self).update(vars(self.source.sampler.scores(*self.source[2:])))
-        return vars(self)[name]
+        return self._run(None, "guided", "logits")[name]
 
-    def pick(self, shared: SharedNoise, wanted: Tensor | None = None) -> Tensor:
-        if self.source is None:
-            return super().pick(shared)
-        sampler, fused, raw, predicted, active, lanes = self.source
-        tokens = fused(
-            raw,
-            predicted,
-            active if wanted is None else wanted,
-            first_lane=lanes.start or 0,
-            noise_positions=shared.positions,
-        )
-        if fused.undecided:
-            tokens = torch.where(tokens < 0, super().pick(shared), tokens)
-        forced = sampler.forced(predicted, lanes)
-        return tokens if forced is None else torch.where(forced < 0, tokens, forced)
+    @property
+    def p(self) -> Tensor:
+        return self._run(None, "p")["p"] if self.source else super().probs()
+
+    def probs(self) -> Tensor:
+        return self.p.clone()
+
+    def pick(self, shared: SharedNoise, *fields: str) -> Tensor:
+        return self._run(shared, *fields).pop("tokens") if self.source else super().pick(shared)
 
     def select(self, inputs: slice | Tensor) -> Scores:
-        if (source := self.source) is None or "logits" in vars(self):
+        if (source := self.source) is None:
             return super().select(inputs)
-        return FusedScores.of(
-            source._replace(
-                raw=source.raw[:, :, inputs],
-                predicted=source.predicted[:, inputs],
-                wanted=None if source.wanted is None else source.wanted[:, inputs],
-            )
+        part = source._replace(
+            raw=source.raw[:, :, inputs],
+            predicted=source.predicted[:, inputs],
+            wanted=None if source.wanted is None else source.wanted[:, inputs],
         )
+        return FusedScores.of(self.kernel, part)

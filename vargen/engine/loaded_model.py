@@ -22,6 +22,7 @@ from vargen.engine.backends.choice import (
     mention_doctor,
     why_no_triton,
 )
+from vargen.engine.backends.operations import REFERENCE, Operations
 from vargen.engine.graphs import Execution
 from vargen.models.base import Embedder, Model, Stack
 from vargen.models.layout import Layout
@@ -137,6 +138,11 @@ class LoadedModel:
         self.backend_name = backend.name
         return backend
 
+    @property
+    def operations(self) -> Operations:
+        """The back end's. The first arithmetic sampled and verified as torch does."""
+        return REFERENCE if self.arithmetic == FIRST else self.backend.operations
+
     def load(self, stack: Stack) -> Backend:
         """Any core, made ready as the model's own is."""
         may_fall_back = self.asked_backend == "auto"
@@ -162,11 +168,12 @@ class LoadedModel:
 
 
 class PerModel(Generic[T]):
-    """Something costly made from a model. The latest is kept for as long as the model lives."""
+    """Something costly made from a model. The `most` latest are kept while the model lives."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = 1) -> None:
+        self._most = most
         self._held: WeakKeyDictionary[LoadedModel, Latest[T]] = WeakKeyDictionary()
 
     def get(self, network: LoadedModel, key: object, make: Callable[[], T]) -> T:
         """What `make` gave for this key. That must not refer to the model, or neither is freed."""
-        return self._held.setdefault(network, Latest()).get(key, make)
+        return self._held.setdefault(network, Latest(self._most)).get(key, make)

@@ -144,7 +144,9 @@ class SharedNoise:
         return self._gumbel
 
     def select(self, index: slice | Tensor) -> SharedNoise:
-        """The noise of `positions[:, index]`."""
+        """The noise of `positions[:, index]`, or of a row of `index` [images, n] for each image."""
+        if isinstance(index, Tensor) and index.ndim == 2:
+            return SharedNoise(self.noise, self.positions.gather(1, index))
         part = SharedNoise(self.noise, self.positions[:, index])
         part._gumbel = None if self._gumbel is None else self._gumbel[:, index]
         return part

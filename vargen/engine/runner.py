@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from vargen.engine.backends.operations import REFERENCE
 from vargen.engine.graphs import NoFreeStream, Recorder, Step
 from vargen.engine.loaded_model import LoadedModel
 from vargen.engine.state import State, Stateful, Writes
@@ -25,23 +26,26 @@ class Runner:
     ) -> None:
         """`owner` holds all that the steps change; `results` is what two runs must agree on."""
         execution = network.execution
-        self.owner, self.results = owner, results
+        self.owner, self.results, self.operations = owner, results, network.operations
         self.compiler = execution.compiler
         try:
             self.recorder = execution.recorder(network.device) if execution.recorder else None
         except NoFreeStream as error:
             self._stop_recording(str(error))
-        self._repeatable = network.precision == "fp32"  # at 16 bits, fusing changes the rounding
+        self._exact = network.precision == "fp32"  # at 16 bits, fusing changes the rounding
         self._recorded: list[object] = []  # a graph holds addresses, not references
-        if self.compiler and network.backend.name != "torch":
+        if self.compiler and not network.backend.compiles:
             self.compiler = None
             _warn(f"The {network.backend.name} back end is already fused. Omit compile.")
 
-    def first_step(self, step: Step) -> Step:
-        """Advance by exactly one step. Returns what takes the later ones of the same shapes."""
+    def first_step(self, step: Step, repeatable: bool = False) -> Step:
+        """Advance by exactly one step. Returns what takes the later ones of the same shapes.
+
+        Args:
+            repeatable: Whether the back end may repeat it by `Operations.whole_step`.
+        """
         if not self.compiler and not self.recorder:
-            step()
-            return step
+            return (self.operations if repeatable else REFERENCE).whole_step(step)
         before = State(self.owner)
         norms = before.slot_norms() if self.recorder else []
         with Writes() as writes:
@@ -69,7 +73,7 @@ class Runner:
         try:
             compiled = compiler(step)
             compiled()
-            if not self._repeatable or self.results().equal(expected):
+            if not self._exact or self.results().equal(expected):
                 return compiled
             problem = "its first step differed from eager execution"
         except Exception as error:

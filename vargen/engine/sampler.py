@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from vargen.engine.scores import MIN_TEMPERATURE, Scores, keep_best, keep_top_p
+from vargen.engine.scores import MIN_TEMPERATURE, keep_best, keep_top_p
 from vargen.engine.state import Stateful
+from vargen.models.base import Model
 from vargen.models.layout import UNKNOWN, Layout
 from vargen.utils.devices import upload
 from vargen.utils.sampling import Sampling
-
-if TYPE_CHECKING:
-    from vargen.engine.loaded_model import LoadedModel
 
 EVERY_LANE = slice(None)
 ALWAYS = 2**31
@@ -48,9 +47,10 @@ class Sampler(Stateful):
     Attributes:
         guidance_scale: For each predicted position, float32 [lanes, length].
         guided_until: The last position with guidance, or -1; int64 [lanes].
-        temperature, top_p: [lanes]. A temperature of 0 is greedy.
+        temperature, top_p: float32 [lanes]. A temperature of 0 is greedy.
         top_k: int64 [lanes]; the vocabulary's size keeps every code.
         known: The token that each position must take, or `UNKNOWN`; int64 [lanes, length + 1].
+            An end of line must take code 0.
         non_finite: Which lanes have met a NaN or an infinity, bool [lanes].
     """
 
@@ -58,39 +58,56 @@ class Sampler(Stateful):
 
     def __init__(
         self,
-        network: LoadedModel,
+        vocab: int,
         layout: Layout,
         lanes: int,
         default: Sampling,
-        part: int = 0,
+        device: torch.device,
+        unit: int = 1,
+        guidance_weights: Callable[[float, float | None], Tensor | None] = lambda *_: None,
     ) -> None:
-        """`part` says which of the model's `code_parts` it draws."""
-        self.model, self.layout, self.default = network.model, layout, default
-        self.unit = math.prod(self.model.code_parts[:part])  # what 1 in this part adds to a code
-        self.vocab, device = self.model.code_parts[part], network.device
+        """It draws one part of a code, to which each of its `vocab` values adds `unit`."""
+        self.vocab, self.layout, self.default = vocab, layout, default
+        self.unit, self.guidance_weights = unit, guidance_weights
 
         def new(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.zeros(lanes, *shape, dtype=dtype, device=device)
 
-        real = network.backend.settings_dtype
         self.guidance_scale = new(torch.float32, layout.length)
         self.guided_until, self.top_k = new(torch.int64), new(torch.int64)
-        self.temperature, self.top_p = new(real), new(real)
-        self.known = new(torch.int64, layout.length + 1) + UNKNOWN
-        self.non_finite = new(torch.bool)
+        self.temperature, self.top_p = new(torch.float32), new(torch.float32)
+        ends = layout.is_forced(torch.arange(layout.length + 1, device=device))
+        self._blank = torch.where(ends & layout.end_of_line, 0, UNKNOWN)
+        self.known = self._blank.repeat(lanes, 1)
+        self.non_finite, self._greedy = new(torch.bool), new(torch.bool, 1, 1)
         self.codes = torch.arange(self.vocab, device=device)
         self._in_use: dict[int, tuple[Sampling, bool]] = {}
         self._write(EVERY_LANE, default)
         self.stages = self._needed_stages()
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        layout: Layout,
+        lanes: int,
+        default: Sampling,
+        device: torch.device,
+        part: int = 0,
+    ) -> Sampler:
+        """For one of a model's `code_parts`."""
+        unit, weights = math.prod(model.code_parts[:part]), partial(model.guidance_weights, layout)
+        return cls(model.code_parts[part], layout, lanes, default, device, unit, weights)
 
     def configure(self, lane: int, sampling: Sampling | None, known: Tensor | None = None) -> None:
         """Give a lane to a new image. `known` is int64 [length], with `UNKNOWN` where it is."""
         sampling = sampling or self.default
         self._write(slice(lane, lane + 1), sampling)
         self.non_finite[lane].zero_()
-        self.known[lane] = UNKNOWN
+        self.known[lane] = self._blank
         if known is not None:
-            self.known[lane, :-1] = upload(known, self.known.device)
+            given = upload(known, self.known.device)
+            self.known[lane, :-1] = given.masked_fill(self._blank[:-1] == 0, 0)
         self._in_use[lane] = (sampling, known is not None)
         self.stages = self._needed_stages()
 
@@ -105,7 +122,7 @@ class Sampler(Stateful):
 
     def _write(self, lanes: slice, sampling: Sampling) -> None:
         scale, power = sampling.guidance_scale, sampling.guidance_power
-        if (weights := self.model.guidance_weights(self.layout, scale, power)) is None:
+        if (weights := self.guidance_weights(scale, power)) is None:
             self.guidance_scale[lanes] = scale
         else:
             places = torch.arange(self.layout.length).clamp(max=len(weights) - 1)
@@ -115,6 +132,7 @@ class Sampler(Stateful):
         self.temperature[lanes] = sampling.temperature and max(
             sampling.temperature, MIN_TEMPERATURE
         )
+        self._greedy[lanes] = sampling.temperature == 0
         self.top_k[lanes] = self._k(sampling)
         self.top_p[lanes] = sampling.top_p
 
@@ -138,47 +156,18 @@ class Sampler(Stateful):
             known=any(known for _, known in self._in_use.values()),
         )
 
-    def scores(
-        self,
-        raw: Tensor,
-        predicted: Tensor,
-        wanted: Tensor | None = None,
-        lanes: slice = EVERY_LANE,
-    ) -> Scores:
-        """Guide and filter raw logits, [lanes, branches, inputs, vocab].
-
-        Args:
-            predicted: The positions, int64 [lanes, inputs].
-            wanted: Whose scores are needed, bool [lanes, inputs]; by default everyone's.
-            lanes: Which lanes of the batch these are.
-        """
-        guided = self.guide(raw, predicted, lanes)
-        broken = ~guided.sum(-1).isfinite()
-        self.non_finite[lanes].logical_or_((broken if wanted is None else broken & wanted).any(1))
-        guided = guided.nan_to_num(0.0, 0.0, 0.0)  # safe to sample until the host looks
-        if (forced := self.forced(predicted, lanes)) is not None:
-            certain = torch.where(
-                self.codes == forced[..., None] // self.unit % self.vocab, 0.0, -torch.inf
-            )
-            guided = torch.where(forced[..., None] >= 0, certain, guided)
-        return Scores(guided, self._filter(guided, lanes))
-
     def forced(self, positions: Tensor, lanes: slice = EVERY_LANE) -> Tensor | None:
         """The tokens that `positions` [lanes, n] must take, or `UNKNOWN`. None if none can."""
-        forced = None
-        if self.stages.known:
-            forced = self.known[lanes].gather(1, positions.clamp(0, self.layout.length))
-        if self.layout.end_of_line:
-            others = UNKNOWN if forced is None else forced
-            forced = torch.where(self.layout.is_forced(positions), 0, others)
-        return forced
+        if not (self.stages.known or self.layout.end_of_line):
+            return None
+        return self.known[lanes].gather(1, positions.clamp(0, self.layout.length))
 
     def greedy(self) -> Tensor | None:
         """Which lanes have a temperature of 0, bool [lanes, 1, 1]; None if none has."""
-        return (self.temperature == 0)[:, None, None] if self.stages.greedy else None
+        return self._greedy if self.stages.greedy else None
 
     def guide(self, raw: Tensor, predicted: Tensor, lanes: slice = EVERY_LANE) -> Tensor:
-        """Mix the branches of logits or of any other vectors; the arguments of `scores`."""
+        """Mix the branches of logits or of other vectors, [lanes, branches, inputs, channels]."""
         if raw.shape[1] == 1:
             return raw[:, 0]
         conditional, unconditional = raw.unbind(1)
@@ -190,10 +179,11 @@ class Sampler(Stateful):
         applies = predicted <= self.guided_until[lanes, None]
         return torch.where(applies[..., None], guided, conditional)
 
-    def _filter(self, guided: Tensor, lanes: slice) -> Tensor:
+    def filter(self, guided: Tensor, lanes: slice = EVERY_LANE) -> Tensor:
+        """Temperature, top-k and top-p in torch, on [lanes, inputs, vocab]."""
         stages, logits = self.stages, guided
         if stages.temperature:
-            temperature = self.temperature[lanes, None, None].float()
+            temperature = self.temperature[lanes, None, None]
             logits = logits / temperature.clamp(min=MIN_TEMPERATURE)
         if stages.top_k and stages.same_k:
             least = logits.topk(stages.top_k, sorted=False).values.amin(-1, keepdim=True)
@@ -205,9 +195,7 @@ class Sampler(Stateful):
         if stages.top_p:
             top_p = self.top_p[lanes, None, None]
             # A running sum can round to above 1, which must not cut a lane that keeps all.
-            logits = keep_top_p(logits, torch.where(top_p < 1, top_p, 2).float())
+            logits = keep_top_p(logits, torch.where(top_p < 1, top_p, 2.0))
         if stages.greedy:
-            logits = torch.where(
-                self.temperature[lanes, None, None] == 0, keep_best(guided), logits
-            )
+            logits = torch.where(self._greedy[lanes], keep_best(guided), logits)
         return logits

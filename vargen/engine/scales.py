@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from vargen.engine.step import Engine, Feed
+from vargen.engine.feed import Feed
+from vargen.engine.step import Engine
 from vargen.models.layout import ScaleLayout
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from vargen.engine.noise import SharedNoise
-from vargen.utils.sampling import Sampling
 
 MIN_TEMPERATURE = 1e-5
 
@@ -25,6 +24,11 @@ class Scores:
     guided: Tensor
     logits: Tensor
 
+    @property
+    def p(self) -> Tensor:
+        """`probs`, for a reader that does not change them."""
+        return self.probs()
+
     def probs(self) -> Tensor:
         """The sampling distribution, [..., vocab]."""
         return self.logits.softmax(-1)
@@ -33,11 +37,12 @@ class Scores:
         """Sample by the Gumbel-max rule: noise [..., vocab] -> codes [...]."""
         return (self.logits + gumbel).argmax(-1)
 
-    def pick(self, shared: SharedNoise, wanted: Tensor | None = None) -> Tensor:
+    def pick(self, shared: SharedNoise, *fields: str) -> Tensor:
         """The seed's own choice, as plain sampling makes it; int64 [images, inputs].
 
         Args:
-            wanted: Whose choice is needed, bool [images, inputs]. The others get any valid code.
+            fields: Those of `guided`, `logits` and `p` that will be read next, which a kernel then
+                writes in the same pass.
         """
         return self.choose(shared.gumbel())
 
@@ -48,31 +53,6 @@ class Scores:
     def parts(self, codes: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The draws that make up `codes` [...]: each one's logits [..., values] and outcome."""
         return [(self.logits, codes)]
-
-
-def guide(raw: Tensor, positions: Tensor, sampling: Sampling) -> Tensor:
-    """`Sampler`'s guidance for one setting: mixes the branches of [images, 2, inputs, vocab]."""
-    if not sampling.guided:
-        return raw[:, 0]
-    conditional, unconditional = raw.unbind(1)
-    guided = (conditional - unconditional).mul_(sampling.guidance_scale).add_(unconditional)
-    if sampling.guidance_interval < 0:
-        return guided
-    return torch.where(
-        (positions <= sampling.guidance_interval + 1)[..., None], guided, conditional
-    )
-
-
-def apply_filters(logits: Tensor, sampling: Sampling) -> Tensor:
-    """`Sampler`'s temperature, top-k and top-p for one setting, on [..., vocab]."""
-    if sampling.temperature == 0:
-        return keep_best(logits)
-    if sampling.temperature != 1:
-        logits = logits / max(sampling.temperature, MIN_TEMPERATURE)
-    if 0 < sampling.top_k < logits.shape[-1]:
-        least = logits.topk(sampling.top_k, sorted=False).values.amin(-1, keepdim=True)
-        logits = logits.masked_fill(logits < least, -torch.inf)
-    return keep_top_p(logits, sampling.top_p) if sampling.top_p < 1 else logits
 
 
 def keep_best(logits: Tensor) -> Tensor:

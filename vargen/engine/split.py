@@ -56,13 +56,13 @@ class SplitEngine(Engine):
         self.sizes = splitter.sizes
         self.table, self.rotations = (table.float().to(device) for table in splitter.tables())
         default = setup.sampling.for_second_part()
-        self.second = Sampler(network, setup.layout, setup.batch_size, default, part=1)
+        self.second = Sampler.of(network.model, setup.layout, setup.batch_size, default, device, 1)
         self.second.non_finite = self.sampler.non_finite
         self.part_slots = torch.arange(SLOTS, device=device)
 
     @property
     def variant(self) -> Hashable:
-        return super().variant, self.second.stages
+        return super().variant, self.operations.variant(self.second)
 
     def configure(self, lane: int, sampling: Sampling | None, known: Tensor | None = None) -> None:
         super().configure(lane, sampling, known)
@@ -95,7 +95,7 @@ class SplitEngine(Engine):
                 wanted=active,
             )
             logits = self.head.forward(inputs, cache).view(*shape, -1).split(self.sizes, -1)[slot]
-            return sampler.scores(logits, predicted, needed, lanes)
+            return self.operations.sample(sampler, logits, predicted, needed, lanes)
 
         def after(first: Tensor) -> Scores:
             return run(1, self.second, F.embedding(first, self.table)[:, None].expand_as(raw))

@@ -9,11 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from vargen.engine.backends.base import FusedChoice, Inputs
-from vargen.engine.fused import FusedScores, Source
-from vargen.engine.kv_cache import KVCache, per_branch
+from vargen.engine.feed import Feed
+from vargen.engine.kv_cache import KVCache
 from vargen.engine.loaded_model import LoadedModel
-from vargen.engine.noise import Noise
 from vargen.engine.prefill import PREFILL_BLOCK, Prefill, PromptInputs, run_prompts
 from vargen.engine.prompts import Prompts
 from vargen.engine.sampler import EVERY_LANE, Sampler
@@ -50,28 +48,6 @@ class Setup:
         return replace(self, drafter=self.drafter and self.drafter.changed(**changes), **changes)
 
 
-@dataclass(frozen=True)
-class Feed:
-    """A block of inputs for each image. A token at position p predicts p + 1, and a query p.
-
-    Attributes:
-        tokens: int64 [images, inputs]; for a model of scales, all those of the coarser scales.
-        positions: int64 [images, inputs].
-        active: False for padding, whose other fields are ignored; bool [images, inputs].
-        slots: Cache slots, int64 [images, inputs]. The default is each input's position.
-        visible: bool [images, inputs, engine.slots]. The default is every slot up to the input's
-            own. The prompt is always visible. An input must see only slots that were written.
-        wanted: Whose scores are needed, bool [images, inputs]. The default is the active ones.
-    """
-
-    tokens: Tensor
-    positions: Tensor
-    active: Tensor
-    slots: Tensor | None = None
-    visible: Tensor | None = None
-    wanted: Tensor | None = None
-
-
 class Engine(Stateful):
     """Runs the model for one batch. Each image has a lane, with a sequence for each branch.
 
@@ -88,7 +64,7 @@ class Engine(Stateful):
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
         """`spare_slots` is negative if the end of the image is never fed."""
         network, layout, lanes = setup.network, setup.layout, setup.batch_size
-        self.setup, self.backend = setup, network.backend
+        self.setup, self.backend, self.operations = setup, network.backend, network.operations
         self.branches = 2 if setup.sampling.guided else 1
         self.embedder = network.embedder(layout)
         self.slots = torch.arange(layout.length + spare_slots + 1, device=network.device)
@@ -97,20 +73,15 @@ class Engine(Stateful):
         )
         self.prompts = Prompts(network.model, layout, (lanes, self.branches), network.device)
         self.prompts.reserve(self.cache.prefix_length)
-        self.sampler = Sampler(network, layout, lanes, setup.sampling)
+        self.sampler = Sampler.of(network.model, layout, lanes, setup.sampling, network.device)
         self.keeps_hidden = False
         self.prefilled: Prefill | None = None
-        self._fused: FusedChoice | None = None
         self._early: dict[int, tuple[Conditioning, Prefill]] = {}
 
     @property
     def variant(self) -> Hashable:
         """Changes whenever a step would run other operations."""
-        return self.sampler.stages
-
-    def fuse(self, noise: Noise) -> None:
-        """Let `Scores.pick` use the back end's own sampler, which then draws on this noise."""
-        self._fused = self.backend.fused_choice(self.sampler, noise)
+        return self.operations.variant(self.sampler)
 
     def configure(self, lane: int, sampling: Sampling | None, known: Tensor | None = None) -> None:
         """Set a lane's settings and given tokens, before its prefill; see `Sampler.configure`."""
@@ -138,7 +109,9 @@ class Engine(Stateful):
 
     def step(self, feed: Feed, hidden: Tensor | None = None) -> Scores:
         """One forward pass. Returns scores [images, inputs, vocab]. For `hidden` see `forward`."""
-        return self.score(self.forward(feed, hidden), feed.positions + 1, feed.active)
+        predicted = self.operations.offset(feed.positions, self.slots[1:2])
+        wanted = feed.active if feed.wanted is None else feed.wanted
+        return self.score(self.forward(feed, hidden), predicted, wanted)
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         """Copy cache entries between each image's slots; both int64 [images, moves]."""
@@ -189,34 +162,10 @@ class Engine(Stateful):
             hidden: Receives the last hidden states, float32 [images, branches, inputs, width].
             lanes: The images that `feed` is about.
         """
-        (images, count), prompts = feed.positions.shape, self.prompts
-        positions = feed.positions.clamp(0, self.setup.layout.length - 1)
-        slots = positions if feed.slots is None else feed.slots
-        visible = self.slots <= slots[..., None] if feed.visible is None else feed.visible
-        visible = torch.cat(
-            (
-                prompts.visible[lanes].expand(-1, -1, count, -1),
-                visible[:, None].expand(-1, self.branches, -1, -1),
-            ),
-            dim=-1,
-        )
-        in_use = prompts.in_use[lanes]
-        active = (feed.active[:, None] & in_use).flatten(0, 1)
-        rotations = (positions[:, None] + prompts.image_rotation[lanes]).flatten(0, 1)
-        inputs = Inputs(
-            x=prompts.added_to(self.embedder(feed.tokens, positions), positions, lanes).flatten(
-                0, 1
-            ),
-            rotations=prompts.rotations[rotations],
-            slots=per_branch(slots + self.cache.prefix_length, self.branches),
-            visible=visible.flatten(0, 1),
-            active=active,
-            wanted=active if feed.wanted is None else (feed.wanted[:, None] & in_use).flatten(0, 1),
-            conditions=prompts.modulation(rotations, lanes),
-            hidden=None if hidden is None else hidden.view(len(active), count, -1),
-        )
+        inputs = self.operations.embed(self, feed, hidden, lanes)
         cache = self.cache.tensor if lanes == EVERY_LANE else self.cache.of(lanes)
-        return self.backend.forward(inputs, cache).view(images, self.branches, count, -1)
+        raw = self.backend.forward(inputs, cache)
+        return raw.view(-1, self.branches, *raw.shape[1:])
 
     def score(
         self,
@@ -225,7 +174,5 @@ class Engine(Stateful):
         wanted: Tensor | None = None,
         lanes: slice = EVERY_LANE,
     ) -> Scores:
-        """Guide and filter raw logits; see `Sampler.scores`."""
-        if self._fused is None:
-            return self.sampler.scores(raw, predicted, wanted, lanes)
-        return FusedScores.of(Source(self.sampler, self._fused, raw, predicted, wanted, lanes))
+        """Guide and filter raw logits; see `Operations.sample`."""
+        return self.operations.sample(self.sampler, raw, predicted, wanted, lanes)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from vargen.engine.feed import Feed
 from vargen.engine.kinds import make_engine
 from vargen.engine.scales import scale_feed
-from vargen.engine.step import Engine, Feed, Setup
+from vargen.engine.step import Engine, Setup
 from vargen.models.base import Conditioning, Model
 from vargen.models.layout import ScaleLayout
 from vargen.utils.errors import VargenError

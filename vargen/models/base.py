@@ -106,6 +106,11 @@ class Embedder(nn.Module):
         self.register_buffer("learned_positions", learned_positions)
         self.register_buffer("end_of_line", end_of_line)
 
+    @property
+    def is_table(self) -> bool:
+        """Whether it only looks tokens up in its tables, as a kernel can do in its place."""
+        return type(self).forward is Embedder.forward
+
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """Both int64 [images, inputs] -> float32 [images, inputs, width]."""
         x = F.embedding(tokens, self.codes).float()

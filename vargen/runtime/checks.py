@@ -28,7 +28,7 @@ def check_finished(method: Method, decoder: Decoder, lane: int, settled: torch.T
     for engine in decoder.engines:
         if engine.non_finite()[lane]:
             network = engine.setup.network
-            if engine.backend.cache_dtype == torch.float16 and engine.backend.name != "c":
+            if engine.backend.dtype == torch.float16:
                 raise VargenError(
                     f"{network.model.name} overflowed fp16, whose largest value is 65,504. "
                     "Use precision bf16 or fp32."

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vargen.acceleration.proposers.base import ProposerFactory
-from vargen.acceleration.proposers.learned import LookupDrafter
+from vargen.acceleration.proposers.lookup import LookupDrafter
 from vargen.checkpoints.checkpoint import open_checkpoint, weight_files
 from vargen.checkpoints.config_file import Settings
 from vargen.checkpoints.sources import Folder, locate

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import time
 import warnings
 from collections import OrderedDict, deque
@@ -27,7 +26,6 @@ from vargen.utils.errors import FaultyMethod, VargenError, VargenWarning
 
 # Asking a GPU what has finished makes the host wait, so it is asked only this often.
 STEPS_BETWEEN_POLLS = {"cpu": 1, "cuda": 8, "mps": 8}
-LARGE_MODEL = 50_000_000  # weights; a collection costs less than a few of its steps
 
 T = TypeVar("T")
 
@@ -173,10 +171,8 @@ class Loop:
             self._stepper = self.idle.take((self.method, self.setup))
         if self._stepper is None:
             network = self.setup.network
-            if network.device.type == "cuda" or network.model.core.parameters > LARGE_MODEL:
-                gc.collect()  # an old decoder's cache may be waiting in a reference cycle
             with torch.inference_mode(), network.computing():
-                self._stepper = Stepper(self.method.decoder(self.setup))
+                self._stepper = Stepper(self.method.decoder(self.setup), str(self.method))
         return self._stepper
 
     def _shelve(self) -> None:
@@ -207,7 +203,7 @@ class Loop:
                 self._until_poll -= 1
                 ended = [] if self._until_poll else self._poll()
                 end = time.perf_counter()  # a GPU's steps end only at the poll
-                decoder.step_seconds += end - start
+                stepper.seconds += end - start
                 if ended or end >= until:
                     return ended
 
@@ -239,7 +235,7 @@ class Loop:
         if len(jobs) > 1:
             decoder.prepare(jobs)
         for lane, job in jobs.items():
-            decoder.admit(lane, job)
+            self._open().admit(lane, job)
         return bool(jobs)
 
     def _fits(self, request: Request) -> bool:
@@ -255,8 +251,9 @@ class Loop:
         self.setup = self.setup.changed(layout=request.layout, sampling=sampling)
 
     def _read(self, lane: int, request: Request) -> Finished:
-        decoder = self._open().decoder
+        stepper, decoder = self._open(), self._open().decoder
         with torch.inference_mode(), self.setup.network.computing():
+            window, draft_depth = stepper.usual_shape(lane)
             settled = decoder.layout.to_grid(decoder.settled[lane].cpu())
             check_finished(self.method, decoder, lane, settled)
             tokens = decoder.final_tokens(lane, request.job)
@@ -266,9 +263,9 @@ class Loop:
             seconds=time.perf_counter() - self._paused - request.started,
             tokens_processed=int(decoder.processed[lane]),
             draft_passes=decoder.draft_passes(lane),
-            window=decoder.usual_window(lane),
+            window=window,
             batch_size=self.setup.batch_size,
-            draft_depth=decoder.draft_depth(lane),
+            draft_depth=draft_depth,
             replayed=self._open().replayed,
         )
         return Finished(request.ticket, tokens.clone(), settled.clone(), stats)

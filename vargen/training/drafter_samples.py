@@ -13,8 +13,9 @@ from torch import Tensor
 
 from vargen.acceleration.decoder import Job, RasterDecoder
 from vargen.checkpoints.checkpoint import open_checkpoint
+from vargen.engine.feed import Feed
 from vargen.engine.scores import Scores
-from vargen.engine.step import Feed, Setup
+from vargen.engine.step import Setup
 from vargen.models.drafters.head import Head
 from vargen.runtime.stepping import step_function
 from vargen.utils.errors import VargenError

@@ -37,16 +37,17 @@ class lazy(Generic[T]):
 
 
 class Latest(Generic[T]):
-    """Holds the value that was made for the latest key."""
+    """Holds the values of the latest keys that were asked for, up to `most` of them."""
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._held: tuple[object, T] | None = None
+    def __init__(self, most: int = 1) -> None:
+        self._lock, self._most = threading.RLock(), most
+        self._held: list[tuple[object, T]] = []
 
     def get(self, key: object, make: Callable[[], T]) -> T:
-        """The held value if it has this key, or else a new one, which replaces it."""
+        """The held value that has this key, or else a new one, which displaces the oldest."""
         with self._lock:
-            if self._held is None or self._held[0] != key:
-                self._held = None  # so that the two need not fit in memory together
-                self._held = (key, make())
-            return self._held[1]
+            self._held.sort(key=lambda pair: pair[0] == key)
+            if not self._held or self._held[-1][0] != key:
+                del self._held[: len(self._held) // self._most]  # first, to spare memory
+                self._held.append((key, make()))
+            return self._held[-1][1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ from torch import Tensor
 
 from vargen.acceleration.decoder import Job
 from vargen.acceleration.rules.base import Proposal, Verdict
+from vargen.engine.feed import Feed
 from vargen.engine.noise import Purpose, SharedNoise
 from vargen.engine.scores import Scores
 from vargen.engine.state import Stateful
-from vargen.engine.step import Feed
 from vargen.utils.errors import expect_shape
 
 if TYPE_CHECKING:
@@ -48,12 +49,25 @@ class Proposer(Stateful, ABC):
     Attributes:
         reads_hidden: Whether it gets the model's last hidden states: a step's in `Verified`, and
             during `restart` the prefill's, in `decoder.engine.prefilled`.
+        reads_scores: The fields of a step's scores that it reads, as a hint for `Scores.pick`.
     """
 
     reads_hidden = False
+    reads_scores: tuple[str, ...] = ()
 
     def __init__(self, decoder: SpeculativeDecoder) -> None:
         self.decoder = decoder
+
+    @property
+    def decoder(self) -> SpeculativeDecoder:
+        """Its owner. The reference is weak, so that dropping a decoder frees its cache at once."""
+        decoder = self._decoder()
+        assert decoder is not None
+        return decoder
+
+    @decoder.setter
+    def decoder(self, decoder: SpeculativeDecoder) -> None:
+        self._decoder = weakref.ref(decoder)
 
     def restart(self, row: int, job: Job, first: Scores) -> None:
         """Start a lane afresh. `first` are the scores of `job.start`, its last committed token."""

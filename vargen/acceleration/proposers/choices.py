@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vargen.acceleration.decoder import Job
 from vargen.acceleration.proposers.base import Proposer, Verified
-from vargen.acceleration.proposers.jacobi import guess_stride
+from vargen.acceleration.proposers.jacobi import guess_distance
 from vargen.acceleration.rules.base import Proposal
 from vargen.acceleration.schedules.raster import SpeculativeDecoder
 from vargen.engine.noise import SharedNoise
@@ -27,7 +27,7 @@ class ChoiceProposer(Proposer):
 
     def __init__(self, decoder: SpeculativeDecoder, init: str) -> None:
         super().__init__(decoder)
-        self.stride = guess_stride(decoder.layout, init)
+        self.stride = guess_distance(decoder.layout, init)
         self.reach = decoder.zeros(1)
 
     def restart(self, row: int, job: Job, first: Scores) -> None:
@@ -42,5 +42,7 @@ class ChoiceProposer(Proposer):
 
     def update(self, step: Verified) -> None:
         decoder, ahead = self.decoder, step.ahead
-        decoder.tokens.scatter_(1, ahead.clamp(max=decoder.layout.length), step.verdict.own)
+        decoder.tokens.scatter_(
+            1, ahead.clamp(max=decoder.layout.length), step.verdict.target_token
+        )
         self.reach.copy_(torch.maximum(self.reach, ahead[:, -1:] + 1))

@@ -9,9 +9,10 @@ from vargen.acceleration.decoder import Job
 from vargen.acceleration.proposers.base import Proposer, Verified
 from vargen.acceleration.rules.base import Proposal
 from vargen.acceleration.schedules.raster import SpeculativeDecoder
+from vargen.engine.feed import Feed
 from vargen.engine.noise import SharedNoise
 from vargen.engine.scores import Scores
-from vargen.engine.step import Feed, Setup
+from vargen.engine.step import Setup
 
 
 class DraftModelProposer(Proposer):
@@ -38,17 +39,18 @@ class DraftModelProposer(Proposer):
         q = decoder.zeros(
             tree.size, decoder.noise.vocab_size if reads_q else 0, dtype=torch.float32
         )
+        proposal = Proposal(candidates, offered, q, offered[..., 0])
         for depth, nodes in enumerate(self.levels):
-            scores = self._score_root() if depth == 0 else self._score(nodes, candidates, offered)
+            scores = self._score_root() if depth == 0 else self._score(nodes, proposal)
             best, allowed = self.sample(scores, shared, depth, nodes)
             candidates[:, nodes] = best
             offered[:, nodes] = allowed & (tree.nodes[: tree.siblings] < tree.children[nodes, None])
             if reads_q:
-                q[:, nodes] = scores.probs()
-        return Proposal(candidates, offered, q, offered[..., 0])
+                q[:, nodes] = scores.p
+        return proposal
 
     def update(self, step: Verified) -> None:
-        self.decoder.keep_path(step.on_path, self.engine)
+        self.decoder.keep_path(self.decoder.tree, step.on_path, self.engine)
 
     def _score_root(self) -> Scores:
         """Feed the last two tokens: the one before the root may have been a leaf, never fed."""
@@ -58,7 +60,9 @@ class DraftModelProposer(Proposer):
         tokens = decoder.tokens.gather(1, positions.clamp(min=0))
         return self.engine.step(Feed(tokens, positions, active)).select(slice(1, None))
 
-    def _score(self, nodes: Tensor, candidates: Tensor, offered: Tensor) -> Scores:
-        whole = self.decoder.feed(candidates, offered, self.engine)
-        part = {name: x[:, nodes] for name, x in vars(whole).items() if x is not None}
-        return self.engine.step(Feed(**part))
+    def _score(self, nodes: Tensor, so_far: Proposal) -> Scores:
+        feed = self.decoder.feed(so_far)
+        parts = [feed.tokens, feed.positions, feed.active]
+        if feed.slots is not None:
+            parts += [feed.slots, feed.mask(feed.slots, self.engine.slots)]
+        return self.engine.step(Feed(*(part[:, nodes] for part in parts)))

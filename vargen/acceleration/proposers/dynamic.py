@@ -13,6 +13,7 @@ from torch import Tensor
 from vargen.acceleration.proposers.growing import GrowingProposer
 from vargen.engine.noise import SharedNoise
 from vargen.engine.scores import Scores
+from vargen.utils.arithmetic import wide
 
 BREADTH = 10  # children looked at under a node, and nodes expanded at a level
 MAX_EXPANDED = 64  # more than the root and all the nodes that any drafter's levels expand
@@ -20,10 +21,9 @@ MAX_EXPANDED = 64  # more than the root and all the nodes that any drafter's lev
 
 @dataclass(frozen=True)
 class DynamicTree:
-    """Nodes in order of depth, the root first; all [images, nodes].
+    """Like a `Tree`, with nodes in order of depth; the first six are [images, nodes].
 
     Attributes:
-        parent: The root is its own.
         rank: The place among its siblings, the likeliest first.
         exists: False for a node that only fills the window.
     """
@@ -33,6 +33,12 @@ class DynamicTree:
     rank: Tensor
     depth: Tensor
     exists: Tensor
+    distance: Tensor
+    ancestors: Tensor
+    nodes: Tensor
+    side_depth: int
+
+    is_chain = False
 
 
 def grow(proposer: GrowingProposer, shared: SharedNoise, levels: int, size: int) -> DynamicTree:
@@ -66,7 +72,19 @@ def grow(proposer: GrowingProposer, shared: SharedNoise, levels: int, size: int)
     kept = _best(paths, size).sort(dim=1).values
     tokens, parents, rank, depths = (field.gather(1, kept) for field in fields)
     parent = (kept[:, None] < parents[..., None]).sum(-1)
-    return DynamicTree(tokens, parent, rank, depths, paths.gather(1, kept) > -torch.inf)
+    nodes, exists = decoder.engine.slots[: kept.shape[1]], paths.gather(1, kept) > -torch.inf
+    ancestors = _ancestors(parent, nodes, levels)
+    return DynamicTree(tokens, parent, rank, depths, exists, depths + 1, ancestors, nodes, levels)
+
+
+def _ancestors(parent: Tensor, nodes: Tensor, levels: int) -> Tensor:
+    """Whether column j is on the way to row i, or is i; bool [images, nodes, nodes]."""
+    walker = nodes.expand_as(parent)
+    ancestors = walker[..., None] == nodes
+    for _ in range(levels):
+        walker = parent.gather(1, walker)
+        ancestors = ancestors | (walker[..., None] == nodes)
+    return ancestors
 
 
 def _log_chances(
@@ -78,7 +96,7 @@ def _log_chances(
         logits = logits + shared.select(slice(depth, depth + 1)).gumbel()
     if (greedy := decoder.engine.sampler.greedy()) is not None:
         logits = scores.guided.where(greedy, logits)
-    return logits.log_softmax(-1)
+    return wide(logits).log_softmax(-1).float()
 
 
 def _best(paths: Tensor, count: int) -> Tensor:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,13 +12,11 @@ from vargen.acceleration.decoder import Job
 from vargen.acceleration.proposers.base import Verified
 from vargen.acceleration.proposers.dynamic import MAX_EXPANDED
 from vargen.acceleration.proposers.growing import GrowingProposer, LearnedDrafter
-from vargen.engine.backends.base import Backend, Inputs, TorchBackend
-from vargen.engine.backends.int8 import Int8Backend
+from vargen.engine.backends.base import Backend, Inputs
 from vargen.engine.kv_cache import KVCache, per_branch
 from vargen.engine.loaded_model import LoadedModel
 from vargen.engine.prefill import PREFILL_BLOCK
 from vargen.engine.scores import Scores
-from vargen.kernels.cpu.matrices import Int8Linear
 from vargen.models.base import Embedder, Prefix
 from vargen.models.drafters.eagle import Eagle
 from vargen.utils.devices import upload
@@ -30,28 +26,20 @@ if TYPE_CHECKING:
 
 
 class EagleDrafter(LearnedDrafter):
-    """Its layer runs in the CPU kernel if the model does, and otherwise in torch."""
+    """One layer, which runs beside the model's own."""
 
     def __init__(self, eagle: Eagle, network: LoadedModel) -> None:
         super().__init__(network)
-        self.eagle, self.levels, (weight, bias) = eagle, eagle.levels, eagle.fc()
-        self.layer: Backend
-        self.fc: Callable[[Tensor], Tensor]
-        if isinstance(self.backend, Int8Backend):
-            self.layer = Int8Backend(eagle, self.backend.kernel)
-            self.fc = Int8Linear(self.backend.kernel, weight, bias)
-        else:
-            self.layer = TorchBackend(eagle, self.device, self.dtype)
-            bias = None if bias is None else self.placed(bias)
-            self.fc = partial(F.linear, weight=self.placed(weight), bias=bias)
+        self.eagle, self.levels = eagle, eagle.levels
+        self.layer, self.fc = self.backend.beside(eagle), self.backend.linear(*eagle.fc())
         codes, end_of_line = eagle.codes()
         self.tables = self.placed(codes), None if end_of_line is None else self.placed(end_of_line)
 
     def inputs(self, embeddings: Tensor, states: Tensor) -> Tensor:
         """The layer's input; all [..., width]."""
-        return self.fc(torch.cat((embeddings.to(self.dtype), states.to(self.dtype)), -1)).float()
+        return self.fc(torch.cat((self.placed(embeddings), self.placed(states)), -1)).float()
 
-    def growing(self, decoder: SpeculativeDecoder) -> EagleProposer:
+    def __call__(self, decoder: SpeculativeDecoder) -> EagleProposer:
         return EagleProposer(decoder, self)
 
 
@@ -68,14 +56,15 @@ class EagleProposer(GrowingProposer):
     """
 
     state = ("cache", "fed", "recent")
+    drafter: EagleDrafter
 
     def __init__(self, decoder: SpeculativeDecoder, drafter: EagleDrafter) -> None:
         super().__init__(decoder, drafter)
-        self.drafter, self.engine = drafter, decoder.engine
+        self.engine = decoder.engine
         layout, branches = decoder.layout, self.engine.branches
         codes, end_of_line = drafter.tables
         self.embedder = Embedder(layout, codes, None, end_of_line)
-        room = layout.length + max(decoder.usual_window(0), MAX_EXPANDED) + 1
+        room = layout.length + max(decoder.current_window, MAX_EXPANDED) + 1
         self.slots = torch.arange(room, device=decoder.device)
         self.cache = KVCache(drafter.layer, decoder.setup.batch_size, branches, 1, room)
         self.visible = decoder.zeros(branches, 1, self.cache.prefix_length, dtype=torch.bool)

@@ -12,13 +12,9 @@ from torch import Tensor
 from vargen.acceleration.decoder import Job
 from vargen.acceleration.proposers.base import Proposer, best_candidates
 from vargen.acceleration.rules.base import Proposal
-from vargen.engine.backends.base import TorchBackend
-from vargen.engine.backends.int8 import Int8Backend
 from vargen.engine.loaded_model import LoadedModel
 from vargen.engine.noise import SharedNoise
 from vargen.engine.scores import Scores
-from vargen.kernels.cpu.drafter import head_logits
-from vargen.models.drafters.head import Head
 from vargen.utils.lazy import lazy
 
 if TYPE_CHECKING:
@@ -32,7 +28,6 @@ class LearnedDrafter(ABC):
 
     Attributes:
         levels: Of its dynamic tree.
-        dtype: Of its weights in tensor code.
     """
 
     levels = 5
@@ -40,29 +35,18 @@ class LearnedDrafter(ABC):
     def __init__(self, network: LoadedModel) -> None:
         # Not the network itself, which holds the drafter and would then never be freed.
         self.model, self.backend, self.device = network.model, network.backend, network.device
-        in_kernel = isinstance(self.backend, Int8Backend)
-        self.dtype = torch.float32 if in_kernel else self.backend.cache_dtype
-
-    def __call__(self, decoder: SpeculativeDecoder) -> Proposer:
-        return self.growing(decoder)
 
     @abstractmethod
-    def growing(self, decoder: SpeculativeDecoder) -> GrowingProposer:
-        """Its proposer in tensor code, which can grow any tree."""
+    def __call__(self, decoder: SpeculativeDecoder) -> GrowingProposer: ...
 
     def placed(self, tensor: Tensor) -> Tensor:
-        """On its device, in its dtype."""
-        return tensor.to(self.dtype).to(self.device)
+        """On its back end's device, in its dtype."""
+        return tensor.to(self.backend.dtype).to(self.device)
 
     @lazy
     def head(self) -> Callable[[Tensor], Tensor]:
-        """The model's head, on the back end's own weights where those can be reached."""
-        backend = self.backend
-        if isinstance(backend, Int8Backend):
-            return lambda states: head_logits(backend.kernel, backend.network, states)
-        if isinstance(backend, TorchBackend):
-            return lambda states: backend.core.logits(states.to(backend.cache_dtype))
-        return Head(self.model.core_weights()).to(self.dtype).to(self.device)
+        """The model's, as a drafter has none of its own."""
+        return self.backend.head(self.model)
 
 
 class GrowingProposer(Proposer):
@@ -73,7 +57,7 @@ class GrowingProposer(Proposer):
 
     def __init__(self, decoder: SpeculativeDecoder, drafter: LearnedDrafter) -> None:
         super().__init__(decoder)
-        self.head, self._passes = drafter.head, decoder.zeros()
+        self.drafter, self._passes = drafter, decoder.zeros()
 
     @abstractmethod
     def estimate_root(self) -> Tensor:
@@ -106,7 +90,7 @@ class GrowingProposer(Proposer):
         decoder = self.decoder
         position = decoder.count + depth
         self._passes += position[:, 0] < decoder.layout.length - 1
-        raw = self.head(self.guided(estimates, position))
+        raw = self.drafter.head(self.guided(estimates, position))
         # A drafter that overflows must lose its drafts, and not fail the image.
         finite = raw.nan_to_num(0.0).clamp(-MAX_LOGIT, MAX_LOGIT)
         return decoder.engine.score(finite[:, None], position.expand(-1, raw.shape[1]))
@@ -134,7 +118,7 @@ class GrowingProposer(Proposer):
             candidates[:, nodes] = best
             offered[:, nodes] = allowed & (tree.nodes[: tree.siblings] < tree.children[nodes, None])
             if vocab:
-                q[:, nodes] = scores.probs()
+                q[:, nodes] = scores.p
         # The last token is never fed, so it needs no draft.
         offered &= decoder.by_node(ahead < decoder.layout.length - 1)[..., None]
         return Proposal(candidates, offered, q, offered[..., 0])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from vargen.engine.noise import Noise, Purpose
-from vargen.engine.scores import Scores, draw
+from vargen.engine.backends.operations import Drafts, Tested
+from vargen.engine.noise import Noise
+from vargen.engine.scores import Scores
 from vargen.engine.state import Stateful
 from vargen.engine.step import Setup
 from vargen.utils.errors import expect_shape
@@ -37,6 +39,11 @@ class Proposal:
     greedy: Tensor | None = None
     certain: bool = False
 
+    @property
+    def drafts(self) -> Drafts:
+        """As a back end's operations take it."""
+        return Drafts(self.candidates, self.offered, self.q, self.drawn)
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -45,12 +52,12 @@ class Verdict:
     Attributes:
         token: What to commit if the input turns out to be right.
         unbiased: What the lossless test gives with the same numbers: a sample from the model.
-        own: The seed's own choice, as plain sampling would make it.
+        target_token: The seed's own choice, as plain sampling would make it.
     """
 
     token: Tensor
     unbiased: Tensor
-    own: Tensor
+    target_token: Tensor
 
 
 class Acceptance(Stateful, ABC):
@@ -66,11 +73,21 @@ class Acceptance(Stateful, ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
+    @property
+    def reads_scores(self) -> tuple[str, ...]:
+        """The fields that `verify` reads, as a hint for `Scores.pick`."""
+        return ()
+
     @abstractmethod
     def verify(
-        self, scores: Scores, proposal: Proposal, own: Tensor, positions: Tensor, noise: Noise
+        self,
+        scores: Scores,
+        proposal: Proposal,
+        target_token: Tensor,
+        positions: Tensor,
+        noise: Noise,
     ) -> Verdict:
-        """`own` is the seed's own choice at the predicted `positions`; both [images, inputs]."""
+        """`target_token` is the seed's choice at the predicted `positions`; [images, inputs]."""
 
 
 class SeedChoice(Acceptance):
@@ -79,9 +96,14 @@ class SeedChoice(Acceptance):
     reads_q = False
 
     def verify(
-        self, scores: Scores, proposal: Proposal, own: Tensor, positions: Tensor, noise: Noise
+        self,
+        scores: Scores,
+        proposal: Proposal,
+        target_token: Tensor,
+        positions: Tensor,
+        noise: Noise,
     ) -> Verdict:
-        return Verdict(own, own, own)
+        return Verdict(target_token, target_token, target_token)
 
 
 @dataclass(frozen=True)
@@ -128,44 +150,48 @@ class RejectionSampling(Acceptance):
         """The probability of accepting each draft, [..., 1]. Values above 1 count as 1."""
         return trial.p_draft / trial.q_draft
 
-    def _checked_chance(self, trial: Trial) -> Tensor:
-        chance = self.chance(trial)
-        if isinstance(chance, Tensor) and chance.numel() > 1:
-            fits = chance.ndim == trial.draft.ndim and chance.shape[-1] == 1
-            if not fits:  # one value for each image, or for each input, is fine
-                expect_shape(self, "chance", chance, trial.draft.shape)
-        elif not isinstance(chance, Tensor | int | float):
-            expect_shape(self, "chance", chance, trial.draft.shape)
-        return chance
+    @property
+    def is_relaxed(self) -> bool:
+        """Whether `chance` is overridden."""
+        return type(self).chance is not RejectionSampling.chance
+
+    @property
+    def reads_scores(self) -> tuple[str, ...]:
+        return ("p", "guided") if self.is_relaxed else ("p",)
 
     def verify(
-        self, scores: Scores, proposal: Proposal, own: Tensor, positions: Tensor, noise: Noise
+        self,
+        scores: Scores,
+        proposal: Proposal,
+        target_token: Tensor,
+        positions: Tensor,
+        noise: Noise,
     ) -> Verdict:
-        p, q = scores.probs(), proposal.q
-        token = unbiased = torch.full_like(own[..., None], -1)
+        operations, tested = self.setup.network.operations, Tested(scores.p, proposal.q)
+        chance = None
         position = positions[..., None]
         depth = None if proposal.depth is None else proposal.depth[..., None].expand_as(position)
-        siblings = proposal.candidates.shape[-1]
-        for rank in range(siblings):
-            draft, offered = proposal.candidates[..., rank, None], proposal.offered[..., rank, None]
+        for rank in range(proposal.candidates.shape[-1]):
+            draft = proposal.candidates[..., rank, None]
             if proposal.certain:
-                q = torch.zeros_like(p).scatter_(-1, draft, 1.0)
-            trial = Trial(draft, p, q, scores.guided, position, depth, proposal.greedy)
-            strict = RejectionSampling.chance(self, trial)
-            relaxed = torch.where(proposal.drawn[..., None], self._checked_chance(trial), strict)
-            luck = noise.uniform(Purpose.ACCEPT, positions, rank)[..., None]
-            token = torch.where(offered & (token < 0) & (luck < relaxed), draft, token)
-            unbiased = torch.where(offered & (unbiased < 0) & (luck < strict), draft, unbiased)
-            residual = (p - q).clamp_(min=0)
-            mass = residual.sum(-1, keepdim=True)
-            p = torch.where(offered & (mass > 0), residual / mass, p)  # rounding can empty it
-            if rank + 1 < siblings and not proposal.certain:
-                q = q.scatter(-1, draft, 0.0)
-                q = q / q.sum(-1, keepdim=True)
-        # With no draft, a position is met for the first time and its shared noise is unspent.
-        residual_draw = draw(p, noise.uniform(Purpose.RESIDUAL, positions))
-        otherwise = torch.where(proposal.offered[..., 0], residual_draw, own)
-        token, unbiased = (
-            torch.where(x[..., 0] < 0, otherwise, x[..., 0]) for x in (token, unbiased)
-        )
-        return Verdict(token, unbiased, own)
+                tested = tested._replace(q=torch.zeros_like(tested.p).scatter_(-1, draft, 1.0))
+            if self.is_relaxed:
+                trial = Trial(draft, *tested[:2], scores.guided, position, depth, proposal.greedy)
+                chance = operations.each_step(partial(self._checked_chance, trial))
+            tested = operations.verify(
+                tested, proposal.drafts, rank, chance, target_token, positions, noise
+            )
+        assert tested.token is not None and tested.unbiased is not None
+        return Verdict(tested.token, tested.unbiased, target_token)
+
+    def _checked_chance(self, trial: Trial) -> Tensor:
+        """float32 [images, inputs]."""
+        chance = self.chance(trial)
+        if isinstance(chance, int | float):
+            chance = trial.p.new_full((), chance)
+        # One value for all, for each image or for each input is fine.
+        if not isinstance(chance, Tensor) or (
+            chance.numel() > 1 and (chance.ndim, chance.shape[-1]) != (trial.draft.ndim, 1)
+        ):
+            expect_shape(self, "chance", chance, trial.draft.shape)
+        return chance.float().expand_as(trial.draft)[..., 0]

@@ -6,9 +6,18 @@ import torch
 from torch import Tensor
 
 from vargen.acceleration.rules.base import RejectionSampling, Trial
+from vargen.engine.loaded_model import PerModel
 from vargen.engine.step import Setup
+from vargen.utils.arithmetic import wide
 
 SAMPLED_CODES = 512
+_THRESHOLDS: PerModel[float] = PerModel(most=64)
+
+
+def _quantile(embeddings: Tensor, share: float) -> float:
+    """Of the squared distances between a sample of the codes."""
+    sample = embeddings[:: max(1, len(embeddings) // SAMPLED_CODES)].cpu()
+    return float(torch.pdist(wide(sample)).square().quantile(share).float())
 
 
 class Grouped(RejectionSampling):
@@ -25,8 +34,9 @@ class Grouped(RejectionSampling):
         self.codes = torch.arange(vocab, device=self.embeddings.device)
         self.above, self.below = min((group - 1) // 2, vocab), min(group // 2, vocab)
         self.epsilon = epsilon
-        sample = self.embeddings[:: max(1, vocab // SAMPLED_CODES)].cpu().float()
-        threshold = float(torch.pdist(sample).square().quantile(distance))
+        threshold = _THRESHOLDS.get(
+            setup.network, distance, lambda: _quantile(self.embeddings, distance)
+        )
         self.threshold = {0.0: 0.0, 1.0: torch.inf}.get(distance, threshold)
 
     def chance(self, trial: Trial) -> Tensor:
@@ -39,7 +49,8 @@ class Grouped(RejectionSampling):
         mass, members = (torch.cat(sides, dim=-1) for sides in zip(above, below, strict=True))
         gaps = self.embeddings[members].float() - self.embeddings[trial.draft].float()
         alike = (mass > 0) & ((mass - p_draft).abs() < self.epsilon)
-        alike &= gaps.square().sum(-1) < self.threshold
-        p_group = p_draft + torch.where(alike, mass, 0).sum(-1, keepdim=True)
-        q_group = trial.q_draft + (trial.q.gather(-1, members) * alike).sum(-1, keepdim=True)
+        alike &= wide(gaps).square().sum(-1).float() < self.threshold
+        p_group = p_draft + wide(torch.where(alike, mass, 0)).sum(-1, keepdim=True).float()
+        q_others = wide(trial.q.gather(-1, members) * alike).sum(-1, keepdim=True).float()
+        q_group = trial.q_draft + q_others
         return torch.where(p_draft > 0, p_group / q_group, 0)

@@ -12,11 +12,16 @@ from vargen.acceleration.rules.base import RejectionSampling, Trial
 from vargen.engine.loaded_model import PerModel
 from vargen.engine.step import Setup
 from vargen.tokenizers.neighbours import neighbour_table
+from vargen.utils.arithmetic import is_portable, wide
 from vargen.utils.sampling import check_number
 
 PAPER_CODEBOOK = 16_384
-MAX_TABLE_ENTRIES = 2**28
-_TABLES: PerModel[Tensor] = PerModel()
+SHARED_ENTRIES, MAX_TABLE_ENTRIES = 2**24, 2**28
+_TABLES: PerModel[Tensor] = PerModel(most=2)
+
+
+def _scaled(k: int, vocab: int) -> int:
+    return min(max(5, round(k * vocab / PAPER_CODEBOOK)), vocab - 1)
 
 
 class Lantern(RejectionSampling):
@@ -31,34 +36,41 @@ class Lantern(RejectionSampling):
         super().__init__(setup)
         network = setup.network
         vocab = network.model.core.vocab_size
-        if k is None:
-            k = min(max(5, round(self.paper_k * vocab / PAPER_CODEBOOK)), vocab - 1)
-        count = check_number("k", k, 0, min(vocab - 1, MAX_TABLE_ENTRIES // vocab), whole=True)
+        most = min(vocab - 1, MAX_TABLE_ENTRIES // vocab)
+        k = _scaled(self.paper_k, vocab) if k is None else k
+        count = width = check_number("k", k, 0, most, whole=True)
+        if is_portable():  # one table for the usual values; the first arithmetic's ties follow k
+            width = max(count, min(_scaled(Additive.paper_k, vocab), most, SHARED_ENTRIES // vocab))
         tokenizer = network.model.tokenizer
         self.neighbours = _TABLES.get(
             network,
-            (tokenizer, count),
-            lambda: neighbour_table(tokenizer.code_vectors()[:vocab], count).to(network.device),
-        )
+            (tokenizer, width),
+            lambda: neighbour_table(tokenizer.code_vectors()[:vocab], width).to(network.device),
+        )[:, :count]
 
     @abstractmethod
     def bound(self, p_draft: Tensor) -> Tensor | float:
         """The most mass that may move onto a draft of probability `p_draft`, [..., 1]."""
 
+    def lent(self, p: Tensor, draft: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The neighbours of `draft` [..., 1], what each lends of `p`, [..., k], and its new p."""
+        near, p_draft = self.neighbours[draft[..., 0]].long(), p.gather(-1, draft)
+        mass = p.gather(-1, near)
+        moved = mass * (mass.cumsum(-1) <= self.bound(p_draft))
+        return near, moved, p_draft + wide(moved).sum(-1, keepdim=True).float()
+
     def relax(self, p: Tensor, draft: Tensor) -> Tensor:
         """`p` [..., vocab] with the neighbours' mass moved onto `draft` [..., 1]."""
-        near = self.neighbours[draft[..., 0]].long()
-        mass = p.gather(-1, near)
-        moved = mass * (mass.cumsum(-1) <= self.bound(p.gather(-1, draft)))
-        return p.scatter(-1, near, mass - moved).scatter_add_(
-            -1, draft, moved.sum(-1, keepdim=True)
-        )
+        near, moved, p_draft = self.lent(p, draft)
+        return p.scatter_add(-1, near, -moved).scatter_(-1, draft, p_draft)
 
     def chance(self, trial: Trial) -> Tensor:
-        chance = self.relax(trial.p, trial.draft).gather(-1, trial.draft) / trial.q_draft
+        chance = self.lent(trial.p, trial.draft)[2] / trial.q_draft
         if trial.greedy is None:
             return chance
-        best = self.relax(trial.guided.softmax(-1), trial.draft).argmax(-1, keepdim=True)
+        best = self.relax(wide(trial.guided).softmax(-1).float(), trial.draft).argmax(
+            -1, keepdim=True
+        )
         return torch.where(trial.greedy, (best == trial.draft).float(), chance)
 
 

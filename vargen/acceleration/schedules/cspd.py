@@ -99,7 +99,7 @@ class SpeculativeMaskedDecoder(MaskedDecoder):
         super().admit(row, job)
         self.drafter.store_prompt(row, job.draft_conditioning)
 
-    def draft_passes(self, row: int) -> int:
+    def draft_passes(self, lane: int) -> int:
         return sum(len(ends) - 1 for ends in self.rounds)
 
     def tune(self) -> Hashable:

@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vargen.acceleration.decoder import Decoder
 from vargen.acceleration.schedules.locality_orders import raster_groups
+from vargen.engine.feed import Feed
 from vargen.engine.loaded_model import PerModel
-from vargen.engine.step import Feed, Setup
+from vargen.engine.step import Setup
 from vargen.models.layout import Layout
 from vargen.utils.errors import VargenError
 from vargen.utils.sampling import check_number
@@ -21,7 +22,7 @@ REPULSION = 1
 
 
 @dataclass(frozen=True)
-class Plan:
+class Passes:
     """What every pass after the prefill feeds; the first three are [passes, inputs].
 
     Attributes:
@@ -37,10 +38,10 @@ class Plan:
     written_at: Tensor
 
 
-_PLANS: PerModel[Plan] = PerModel()
+_PASSES: PerModel[Passes] = PerModel()
 
 
-def make_plan(layout: Layout, groups: list[list[int]], device: torch.device) -> Plan:
+def plan_passes(layout: Layout, groups: list[list[int]], device: torch.device) -> Passes:
     """Feed each group's left neighbours, and the previous group so that it is cached."""
     cell_positions = layout.cell_positions().flatten()
     decoded = torch.empty(0, dtype=torch.int64)
@@ -59,7 +60,7 @@ def make_plan(layout: Layout, groups: list[list[int]], device: torch.device) -> 
         pad_sequence(list(column), batch_first=True, padding_value=padding).to(device)
         for column, padding in zip(zip(*passes, strict=True), (-1, 0, 0), strict=True)
     )
-    return Plan(positions, sources, wanted, written_at.to(device))
+    return Passes(positions, sources, wanted, written_at.to(device))
 
 
 class LocalityDecoder(Decoder):
@@ -77,25 +78,24 @@ class LocalityDecoder(Decoder):
         steps = max(2, cells // 4) if steps is None else steps
         budget = self.budget = check_number("steps", steps, 2, cells, whole=True)
         super().__init__(setup)
-        self.plan = _PLANS.get(
+        self.passes = _PASSES.get(
             setup.network,
             (layout, budget, repulsion),
-            lambda: make_plan(
+            lambda: plan_passes(
                 layout, raster_groups(layout.rows, layout.columns, budget, repulsion), self.device
             ),
         )
 
     def step(self) -> None:
-        plan, running = self.plan, self.running[:, None]
+        passes, running = self.passes, self.running[:, None]
         index = (self.steps - 1).clamp(0, self.budget - 2)
-        positions, wanted = plan.positions[index], plan.wanted[index] & running
-        written = plan.written_at <= index[:, None, None]
+        positions, wanted = passes.positions[index], passes.wanted[index] & running
         feed = Feed(
-            tokens=self.tokens.gather(1, plan.sources[index]),
+            tokens=self.tokens.gather(1, passes.sources[index]),
             positions=positions,
             active=(positions >= 0) & running,
-            visible=written & (self.engine.slots <= positions[..., None]),
             wanted=wanted,
+            written=passes.written_at <= index[:, None],
         )
         scores = self.run(feed)
         self.commit(positions + 1, self.pick(scores, positions + 1), wanted)

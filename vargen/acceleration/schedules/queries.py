@@ -8,7 +8,8 @@ import torch
 
 from vargen.acceleration.decoder import Decoder, Job
 from vargen.acceleration.schedules.lpd_orders import draw_order, lpd_sizes
-from vargen.engine.step import Feed, Setup
+from vargen.engine.feed import Feed
+from vargen.engine.step import Setup
 from vargen.models.kinds import QueryModel
 from vargen.utils.devices import upload
 from vargen.utils.sampling import check_number

@@ -8,14 +8,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vargen.acceleration.decoder import Job, RasterDecoder
+from vargen.acceleration.decoder import Job, RasterDecoder, is_built_in
 from vargen.acceleration.proposers.base import Proposer, Verified
+from vargen.acceleration.proposers.dynamic import DynamicTree
 from vargen.acceleration.rules.base import Acceptance, Proposal
-from vargen.acceleration.trees import Path, Tree
+from vargen.engine.feed import Feed
 from vargen.engine.noise import SharedNoise
 from vargen.engine.scores import Scores
-from vargen.engine.step import Engine, Feed, Setup
+from vargen.engine.step import Engine, Setup
+from vargen.engine.tree import Path, Tree
 from vargen.utils.errors import expect_shape
+
+WIDEST_TUNED = 32
 
 
 class SpeculativeDecoder(RasterDecoder):
@@ -26,56 +30,74 @@ class SpeculativeDecoder(RasterDecoder):
     def __init__(
         self,
         setup: Setup,
-        paths: list[Path],
+        shape: Callable[[int], list[Path]],
+        window: int | None,
         drafts: Callable[[SpeculativeDecoder], Proposer],
         acceptance: Acceptance,
         spare_slots: int = 0,
     ) -> None:
-        self.tree = Tree(paths, setup.network.device)
+        """`shape` makes the tree for a window. With no `window`, the runtime tunes it."""
+        self.tunable, window = window is None, window or WIDEST_TUNED
+        self.tree = Tree(shape(window), setup.network.device)
         super().__init__(setup, spare_slots if self.tree.is_chain else self.tree.size)
-        self.acceptance = acceptance
-        self.drafts = drafts(self)
+        self._shape, self._trees = shape, {window: self.tree}
+        self.acceptance, self.drafts = acceptance, drafts(self)
         self.engine.keeps_hidden = self.drafts.reads_hidden
+        self.repeatable = is_built_in(type(self), type(self.drafts), acceptance.verify)
 
     def restart(self, row: int, job: Job, first: Scores) -> None:
         super().restart(row, job, first)
         self.drafts.restart(row, job, first)
 
-    def usual_window(self, row: int) -> int:
+    def set_window(self, window: int) -> None:
+        if window not in self._trees:
+            self._trees[window] = Tree(self._shape(window), self.device)
+        self.tree = self._trees[window]
+
+    @property
+    def current_window(self) -> int:
         return self.tree.size
 
-    def draft_depth(self, row: int) -> int:
+    @property
+    def draft_depth(self) -> int:
         return max(self.tree.spine - 1, self.tree.side_depth)
 
-    def draft_passes(self, row: int) -> int:
-        return self.drafts.passes(row)
+    def draft_passes(self, lane: int) -> int:
+        return self.drafts.passes(lane)
 
     def step(self) -> None:
         tree = self.tree
-        ahead = self.count + tree.nodes[: tree.spine]
-        shared = SharedNoise(self.noise, ahead)
-        proposal = self._with_known(self._checked(self.drafts.propose(ahead, shared)), ahead)
-        feed = self.feed(proposal.candidates, proposal.offered, self.engine)
-        hidden = None
+        if self.tunable and tree.size == 1 and not self.drafts.reads_hidden:
+            return self.sample_next(tree)  # with no drafts, it costs what plain sampling does
+        shared = SharedNoise(
+            self.noise, self.operations.offset(self.count, tree.nodes[: tree.spine])
+        )
+        proposal = self._checked(self.drafts.propose(shared.positions, shared))
+        self.verify(tree, self.feed(proposal), proposal, shared)
+
+    def verify(
+        self, tree: Tree | DynamicTree, feed: Feed, proposal: Proposal, shared: SharedNoise
+    ) -> None:
+        """Run a tree, and commit the path that stands. `shared` is the noise after each depth."""
+        engine, rule, ahead, hidden = self.engine, self.acceptance, shared.positions, None
         if self.drafts.reads_hidden:
-            shape = (self.engine.branches, tree.size, self.engine.backend.config.width)
+            shape = (engine.branches, feed.tokens.shape[1], engine.backend.config.width)
             hidden = self.zeros(*shape, dtype=torch.float32)
         scores = self.run(feed, hidden)
-        predicted = feed.positions + 1
-        own = scores.pick(shared if tree.is_chain else shared.select(tree.depth))
-        proposal = replace(proposal, depth=tree.depth + 1, greedy=self.engine.sampler.greedy())
-        verdict = self.acceptance.verify(scores, proposal, own, predicted, self.noise)
-        expect_shape(self.acceptance, "verify", verdict.token, own.shape)
-        if (known := self._known(ahead)) is not None:  # no relaxed rule may bend a given token
-            verdict = replace(verdict, token=torch.where(known < 0, verdict.token, known))
-
-        # A node stands if it and all before it are what their parents' verdicts ask for.
-        agrees = (feed.tokens == verdict.token[:, tree.parent]) | (tree.nodes == 0)
-        on_path = self._whole_way(agrees & feed.active)
+        if not tree.is_chain:
+            shared = shared.select(tree.depth)
+        predicted = shared.positions
+        target_token = scores.pick(shared, *rule.reads_scores, *self.drafts.reads_scores)
+        proposal = replace(proposal, depth=tree.distance, greedy=engine.sampler.greedy())
+        verdict = rule.verify(scores, proposal, target_token, predicted, self.noise)
+        expect_shape(rule, "verify", verdict.token, target_token.shape)
+        tokens, on_path = self.operations.accept(
+            feed, tree.parent, tree.ancestors, predicted, verdict.token, engine.sampler
+        )
+        verdict = replace(verdict, token=tokens)
         self.drafts.update(Verified(ahead, feed, scores, verdict, on_path, hidden))
-        self.keep_path(on_path, self.engine)
-        self.commit(predicted, verdict.token, on_path)
-        self.advance(on_path.sum(1, keepdim=True))
+        self.keep_path(tree, on_path, engine)
+        self.advance(self.commit(predicted, tokens, on_path))
 
     def _checked(self, proposal: Proposal) -> Proposal:
         nodes = (self.setup.batch_size, self.tree.size)
@@ -86,51 +108,18 @@ class SpeculativeDecoder(RasterDecoder):
             expect_shape(self.drafts, "propose", proposal.q, (*nodes, self.noise.vocab_size))
         return proposal
 
-    def _known(self, ahead: Tensor) -> Tensor | None:
-        """The given token after each node, or -1; None if no image has any."""
-        sampler = self.engine.sampler
-        known = sampler.forced(ahead) if sampler.stages.known else None
-        return None if known is None else self.by_node(known)
-
-    def _with_known(self, proposal: Proposal, ahead: Tensor) -> Proposal:
-        """A given token is the only draft for its position, and a right one."""
-        if (known := self._known(ahead)) is None:
-            return proposal
-        given, first = known[..., None] >= 0, self.tree.nodes[: self.tree.siblings] == 0
-        return replace(
-            proposal,
-            candidates=torch.where(given, known[..., None], proposal.candidates),
-            offered=torch.where(given, first, proposal.offered),
-        )
-
     def by_node(self, by_depth: Tensor) -> Tensor:
         """[images, depths, ...] -> [images, nodes, ...]."""
         return by_depth if self.tree.is_chain else by_depth[:, self.tree.depth]
 
-    def feed(self, candidates: Tensor, offered: Tensor, engine: Engine) -> Feed:
-        """The tree as inputs, given the candidates after each node, [images, nodes, siblings]."""
-        tree, root = self.tree, self.count - 1
-        positions = root + tree.depth
-        active = positions < self.layout.length - 1
-        last = self.tokens.gather(1, root)
-        if tree.is_chain:
-            return Feed(torch.cat((last, candidates[:, :-1, 0]), dim=1), positions, active)
-        is_root = tree.nodes == 0
-        tokens = torch.where(is_root, last, candidates[:, tree.parent, tree.rank])
-        active &= self._whole_way(offered[:, tree.parent, tree.rank] | is_root)
-        node = engine.slots - root  # [images, slots]
-        ancestor = tree.ancestors[:, node.clamp(0, tree.size - 1)].transpose(0, 1)
-        visible = ancestor & (node < tree.size)[:, None]  # earlier slots count as the root
-        return Feed(tokens, positions, active, root + tree.nodes, visible)
+    def feed(self, proposal: Proposal) -> Feed:
+        """The tree as inputs."""
+        sampler, drafts = self.engine.sampler, proposal.drafts
+        return self.operations.lay_out(self.tree, self.tokens, self.count, sampler, drafts)
 
-    def keep_path(self, on_path: Tensor, engine: Engine) -> None:
+    def keep_path(self, tree: Tree | DynamicTree, on_path: Tensor, engine: Engine) -> None:
         """Move the accepted nodes' cache entries to the slots of their positions."""
-        tree, root = self.tree, self.count - 1
         if not tree.is_chain:
-            depths = tree.nodes[1 : tree.side_depth + 1]
-            at_depth = on_path[:, None] & (tree.depth == depths[:, None])
+            root, depths = self.count - 1, engine.slots[1 : tree.side_depth + 1]
+            at_depth = on_path[:, None] & (tree.depth[..., None, :] == depths[:, None])
             engine.move(root + (at_depth * tree.nodes).sum(-1), root + depths)
-
-    def _whole_way(self, holds: Tensor) -> Tensor:
-        """Whether `holds` [images, nodes] is true from the root all the way to each node."""
-        return (holds[:, None] >= self.tree.ancestors).all(-1)

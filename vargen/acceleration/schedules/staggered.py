@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from vargen.acceleration.decoder import Decoder, Job
-from vargen.acceleration.proposers.jacobi import JacobiDrafts
-from vargen.acceleration.rules.base import RejectionSampling
+from vargen.acceleration.proposers.jacobi import coupled, jacobi_drafts
+from vargen.acceleration.rules.base import Proposal, RejectionSampling
+from vargen.engine.feed import Feed
 from vargen.engine.noise import SharedNoise
 from vargen.engine.scores import Scores
-from vargen.engine.step import Feed, Setup
+from vargen.engine.step import Setup
 
 
 class StaggeredDecoder(Decoder):
@@ -41,7 +42,7 @@ class StaggeredDecoder(Decoder):
         rows, columns = self.layout.rows, self.layout.columns
         lag, window = min(lag, columns), min(window, columns)
         runs = min(rows, -(-columns // lag) + (window > 1))
-        self.adaptive = adaptive
+        self.adaptive, self.coupling = adaptive, coupling
         self.row_numbers, self.runs, self.offsets = (
             torch.arange(count, device=self.device) for count in (rows, runs, window)
         )
@@ -51,7 +52,12 @@ class StaggeredDecoder(Decoder):
         self.just_finished = self.zeros(1, dtype=torch.bool)
         self.acceptance = RejectionSampling(setup)
         span = runs * self.layout.stride
-        self.drafts = JacobiDrafts(self, span, coupling, init) if adaptive or window > 1 else None
+        self.drafts = jacobi_drafts(self, span, init) if adaptive or window > 1 else None
+        # Each run is a chain. The input after them is the last token of a row that has just ended.
+        inputs = torch.arange(runs * window + 1, device=self.device)
+        self.parent = (inputs - (inputs % window > 0).long())[:-1]
+        same_run = inputs // window == inputs[:, None] // window
+        self.ancestors = same_run & (inputs <= inputs[:, None])
 
     def restart(self, row: int, job: Job, first: Scores) -> None:
         layout, start = self.layout, job.start
@@ -61,7 +67,8 @@ class StaggeredDecoder(Decoder):
         if self.drafts:
             self.drafts.restart(row, first, start)
 
-    def draft_depth(self, row: int) -> int | None:
+    @property
+    def draft_depth(self) -> int | None:
         return len(self.offsets) - 1 or None
 
     def abort(self, row: int) -> None:
@@ -84,26 +91,30 @@ class StaggeredDecoder(Decoder):
         predicted = runs.flatten(1)
         shared = SharedNoise(self.noise, predicted)
 
-        inputs = self._heads(rows, count)[..., None]
+        inputs, final = self._heads(rows, count)[..., None], live.flatten(1)
         if self.drafts:
-            fed = live & (self.offsets < len(self.offsets) - 1)
-            proposal = self.drafts.propose(runs, live, fed, shared.gumbel())
-            drafts = proposal.candidates.view_as(runs)
-            inputs = torch.cat((inputs, drafts[..., :-1]), dim=-1)
-        scores = self._feed_runs(inputs, runs - 1, live, rows[:, :1], count[:, :1])
-        tokens, final = scores.pick(shared), live
+            drafts = self.operations.guess(self.drafts, shared, len(self.offsets), final)
+            inputs = torch.cat((inputs, drafts.candidates.view_as(runs)[..., :-1]), dim=-1)
+        feed = Feed(inputs.flatten(1), predicted - 1, final)
+        scores = self._run_with_ending(feed, rows[:, :1], count[:, :1])
+        tokens = scores.pick(shared, *["p"] * bool(self.drafts))
         if self.drafts:
-            verdict = self.acceptance.verify(scores, proposal, tokens, predicted, self.noise)
-            self.drafts.update(predicted, live.flatten(1), scores.probs(), verdict)
-            tokens = verdict.token
-            failed = (tokens.view_as(runs) != drafts) | ~proposal.offered.view_as(runs)
-            final = live & (failed.cumsum(-1) == failed)  # up to and including the first failure
+            verdict = self.acceptance.verify(
+                scores, Proposal(*drafts), tokens, predicted, self.noise
+            )
+            redrawn = coupled(verdict, self.coupling)
+            self.operations.redraw(self.drafts, predicted, scores.p, redrawn, final)
+            chains = (self.parent, self.ancestors[:-1, :-1])
+            tokens, final = self.operations.accept(
+                feed, *chains, predicted, verdict.token, self.engine.sampler
+            )
             if self.adaptive:
-                final &= ~failed | ((count > 0) | (above == layout.columns))[..., None]
+                survived = (tokens == drafts.candidates[..., 0]) & drafts.offered[..., 0]
+                final = final & (survived | (count > 0) | (above == layout.columns))
 
-        self.commit(predicted, tokens, final.flatten(1))
-        self._mark_written(predicted - 1, final.flatten(1))
-        gained = final.sum(-1)
+        self.commit(predicted, tokens, final)
+        self._mark_written(feed.positions, final)
+        gained = final.view_as(runs).sum(-1)
         self.counts.scatter_add_(1, rows, gained)
         self.just_finished.copy_((count + gained)[:, :1] == layout.columns)
         self.running &= self.counts[:, -1] < layout.columns
@@ -122,32 +133,27 @@ class StaggeredDecoder(Decoder):
         source = torch.where(count > 0, rows, distance.argmin(-1))
         return self.tokens.gather(1, newest.gather(1, source))
 
-    def _feed_runs(
-        self, tokens: Tensor, positions: Tensor, live: Tensor, top_row: Tensor, top_count: Tensor
-    ) -> Scores:
-        """Feed the runs [images, runs, window], and the last token of a row that just ended."""
-        layout, slots = self.layout, self.engine.slots
+    def _run_with_ending(self, runs: Feed, top_row: Tensor, top_count: Tensor) -> Scores:
+        """Feed the runs, and the last token of a row that has just ended."""
+        layout, heads = self.layout, slice(None, None, len(self.offsets))
         ending = ((top_row - 1) * layout.stride + layout.columns - 1).clamp(min=0)
         ends = self.just_finished & self.running[:, None]
         if not layout.end_of_line:
             ends = ends & (top_count > 0)  # or else it is the top run's own first input
-        self._mark_written(
-            torch.cat((positions[..., 0], ending), dim=1), torch.cat((live[..., 0], ends), dim=1)
+        feed = Feed(
+            tokens=torch.cat((runs.tokens, self.tokens.gather(1, ending)), dim=1),
+            positions=torch.cat((runs.positions, ending), dim=1),
+            active=torch.cat((runs.active, ends), dim=1),
+            wanted=torch.nn.functional.pad(runs.active, (0, 1)),
+            ancestors=self.ancestors[None],
+            written=self.written,
         )
         # Drafts are not marked as written, so only their own run sees them.
-        run_start = torch.cat((positions[..., :1].expand_as(positions).flatten(1), ending), dim=1)
-        positions = torch.cat((positions.flatten(1), ending), dim=1)
-        visible = self.written[:, None] | (slots >= run_start[..., None])
-        feed = Feed(
-            tokens=torch.cat((tokens.flatten(1), self.tokens.gather(1, ending)), dim=1),
-            positions=positions,
-            active=torch.cat((live.flatten(1), ends), dim=1),
-            visible=visible & (slots <= positions[..., None]),
-            wanted=torch.nn.functional.pad(live.flatten(1), (0, 1)),
-        )
+        self._mark_written(feed.positions[:, heads], feed.active[:, heads])
         self.tally(feed)
-        raw = self.engine.forward(feed)[:, :, :-1]
-        return self.engine.score(raw, positions[:, :-1] + 1, live.flatten(1))
+        return self.engine.score(
+            self.engine.forward(feed)[:, :, :-1], runs.positions + 1, runs.active
+        )
 
     def _mark_written(self, positions: Tensor, mask: Tensor) -> None:
         self.written.scatter_(1, torch.where(mask, positions, self.layout.length), True)

@@ -59,7 +59,7 @@ def curves(rows: Sequence[Row], allowed: Callable[[str], bool] = bool) -> list[C
             groups.setdefault(", ".join(others), []).append(row)
         for (rest, members), dashes in zip(groups.items(), cycle(DASHES)):
             marker = MARKERS.get(members[0]["guarantee"], "D")
-            style = {"color": colour, "linestyle": dashes, "marker": marker}
+            style: dict[str, Any] = {"color": colour, "linestyle": dashes, "marker": marker}
             style["zorder"] = 3 if colour == INK else 2  # a tie must not hide `ar`
             # Single points have no line to tell them apart.
             style["markerfacecolor"] = colour if dashes in DASHES[::2] else "white"

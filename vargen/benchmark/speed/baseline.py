@@ -9,7 +9,8 @@ import torch
 from vargen.benchmark.clock import median_seconds
 from vargen.engine.backends.choice import DTYPES
 from vargen.engine.loaded_model import device_memory
-from vargen.engine.scores import apply_filters, guide
+from vargen.engine.sampler import Sampler
+from vargen.models.layout import Layout
 from vargen.models.transformer.core import CoreConfig
 from vargen.utils.sampling import Sampling
 
@@ -53,12 +54,13 @@ def time_peer(
     for layer in range(core.layers):
         cache.update(*noise(2, rows, core.kv_heads, context, core.head_size), layer)
     token = torch.zeros(1, 1, dtype=torch.int64, device=device)
+    sampler = Sampler(core.vocab_size, Layout(1, 1), 1, sampling, device)
     # transformers 5 renamed this argument, and would ignore an unknown one.
     name = "cache" if "cache" in inspect.signature(llama.forward).parameters else "past_key_values"
 
     def step() -> None:
         logits = llama(token.expand(rows, 1), use_cache=True, **{name: cache}).logits
-        filtered = apply_filters(guide(logits.float()[None], token, sampling), sampling)
+        filtered = sampler.filter(sampler.guide(logits.float()[None], token))
         torch.multinomial(filtered[0].softmax(-1), 1, generator=generator)
         cache.crop(-1)
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from vargen.acceleration import Method, method_names, parse_method
 from vargen.engine.backends.base import Backend
 from vargen.engine.backends.choice import triton_types
-from vargen.engine.backends.triton import TritonBackend
+from vargen.engine.backends.triton.backend import TritonBackend
 from vargen.engine.graphs import Execution
 from vargen.engine.loaded_model import LoadedModel
 from vargen.engine.step import Setup

@@ -8,9 +8,10 @@ from importlib.util import find_spec
 
 import torch
 
-from vargen.engine.backends import triton_verdicts
-from vargen.engine.backends.base import Backend, TorchBackend, checked_weights
-from vargen.engine.backends.int8 import Int8Backend
+from vargen.engine.backends.base import Backend, checked_weights
+from vargen.engine.backends.cpu.backend import CpuBackend
+from vargen.engine.backends.torch import TorchBackend
+from vargen.engine.backends.triton import verdicts as triton_verdicts
 from vargen.kernels.cpu.binding import kernel_advice, load_kernel
 from vargen.models.base import Model, Stack
 from vargen.utils.devices import choose_device, free_memory, is_out_of_memory
@@ -206,8 +207,8 @@ def load_backend(
 def _load_triton(
     stack: Stack, device: torch.device, dtype: torch.dtype, bits: int | None
 ) -> Backend:
-    from vargen.engine.backends.triton import TritonBackend
-    from vargen.engine.backends.triton_check import load_checked
+    from vargen.engine.backends.triton.backend import TritonBackend
+    from vargen.engine.backends.triton.check import load_checked
 
     if device.type in CHECKED_DEVICES:
         return load_checked(stack, device, dtype, bits)
@@ -217,4 +218,4 @@ def _load_triton(
 def _load_c(stack: Stack, precision: str) -> Backend:
     kernel = load_kernel()
     assert kernel
-    return Int8Backend(stack, kernel, bits=4 if precision == "int4" else 8)
+    return CpuBackend(stack, kernel, bits=4 if precision == "int4" else 8)

@@ -11,7 +11,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from vargen.kernels.cpu.build import BuildError, compile_library, source_digest
 from vargen.utils.errors import unknown
@@ -59,28 +58,17 @@ class Network(Structure):
     )
 
 
-class Pass(Structure):
-    _fields_ = (
-        *fields(c_void_p, "x rotations slots visible active wanted cache logits"),
-        *fields(c_int64, "rows inputs slot_count"),
-        ("conditions", c_void_p),
-        ("conditions_per_row", c_int64),
-        ("hidden", c_void_p),
-    )
-
-
 class Machine(Structure):
     _fields_ = (("routines", c_void_p), ("launcher", c_void_p), ("threads", c_int64))
 
 
 # Of `api.h`: the result, and the arguments that follow the machine.
 ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
-    "vargen_forward": (c_int, POINTER(Network), POINTER(Pass)),
     "vargen_linear": (c_int, POINTER(Matrix), c_void_p, c_int64, c_void_p),
     "vargen_hadamard": (None, c_void_p, c_int64, c_int64),
     "vargen_pack": (None, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
     "vargen_noise": (None, c_void_p, c_int64, c_int64, c_int64, c_void_p),
-    "vargen_sample": (c_int64, c_void_p, c_void_p),
+    "vargen_replay": (c_int, c_void_p),
 }
 
 
@@ -167,21 +155,11 @@ def _find_kernel() -> Kernel | str:
         return f"Cannot load it ({error}). Set VARGEN_CACHE to a disk where programs may run."
 
 
-def address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
-    """Where a tensor's data lies. C checks nothing, so a caller's mistake must be caught here."""
-    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu:
-        raise TypeError(
-            f"Expected {dtype} {tuple(shape)} on the CPU, got {tensor.dtype} "
-            f"{tuple(tensor.shape)} on {tensor.device}."
-        )
-    if not tensor.is_contiguous():
-        raise TypeError("A buffer of the CPU kernel must be contiguous.")
-    return tensor.data_ptr()
-
-
 def check_status(status: int) -> None:
     """Raise what a kernel call's return value stands for."""
     if status == 1:
         raise MemoryError("The CPU kernel could not allocate its buffers.")
+    if status == 2:
+        raise IndexError("A position or slot lies outside the image and its cache.")
     if status:
-        raise IndexError("An input was fed at a slot outside the cache.")
+        raise IndexError("A token is no code of this model.")

@@ -1,13 +1,12 @@
 /* A whole round of the drafter of `models/drafters/lookup.py`: every depth, with its sampling. */
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "api.h"
+#include "step.h"
 
-enum { ABOVE = 3, DRAFT_PURPOSE = 5 };
+enum { ABOVE = 3 };
 
-/* `drafter.py` mirrors these three and says what the fields mean. */
+/* `drafter.py` mirrors this. */
 typedef struct {
     Matrix mix, head_hidden, head;
     const Matrix *blocks; /* each block's gate_up, then its down */
@@ -18,21 +17,21 @@ typedef struct {
 
 typedef struct {
     const Drafter *drafter;
-    const LaneSettings *settings;
-    const float *codes, *learned_positions, *end_of_line, *vectors;
-    const int64_t *above, *edge, *known, *count;
-    int64_t *tokens, *passes;
-    float *states;
-    int64_t lanes, branches, length, stride, columns;
-} DraftLanes;
-
-typedef struct {
-    const int64_t *parent, *depth, *rank, *children, *steps;
-    int64_t *candidates;
+    Sampler sampler;
+    Embedder embedder;
+    Noise noise;
+    const float *vectors;          /* of the prompts, [lanes][branches][length][width]; or NULL */
+    const int64_t *above, *edge;   /* the tables of `surroundings` */
+    const int64_t *tokens, *count; /* the decoder's */
+    int64_t *passes;               /* [lanes] */
+    float *states; /* guided, by the position predicted; [lanes][length + 1][width] */
+    const int64_t *parent, *depth, *rank, *children; /* [nodes] */
+    int64_t *candidates;                             /* [lanes][nodes][siblings], as is the next */
     uint8_t *offered;
-    float *logits;
-    int64_t nodes, spine, siblings;
-} DraftTree;
+    /* What they were drawn from, [lanes][nodes][vocab]. With neither, the noise is the shared. */
+    float *logits, *probs;
+    int64_t lanes, branches, nodes, spine, siblings;
+} Round;
 
 /* One state to estimate: that which predicts `position`, given the token and state before it. */
 typedef struct {
@@ -60,54 +59,39 @@ static void *allocate(Scratch *s, const Drafter *d, int64_t rows, int64_t extra,
     s->narrow = s->x + rows * s->padded;
     s->wide = s->narrow + rows * s->padded;
     s->inner = s->wide + rows * wide;
-    if (rest) *rest = s->inner + rows * inner;
+    *rest = s->inner + rows * inner;
     s->cells = (Cell *)(memory + floats);
     return memory;
 }
 
-static float *state_at(const DraftLanes *l, int64_t lane, int64_t position) {
-    return l->states + (lane * (l->length + 1) + position) * l->drafter->width;
+static float *state_at(const Round *l, int64_t lane, int64_t position) {
+    return l->states + (lane * (l->sampler.length + 1) + position) * l->drafter->width;
 }
 
-static int is_forced(const DraftLanes *l, int64_t position) {
-    return position % l->stride >= l->columns;
-}
-
-/* The token that a position must take, or -1. */
-static int64_t given(const DraftLanes *l, int64_t lane, int64_t position) {
-    return is_forced(l, position) ? 0 : l->known[lane * (l->length + 1) + position];
-}
-
-/* Guide a vector as the logits of `position` are. Its other branch lies `gap` floats on. */
-static void guide(const DraftLanes *l, int64_t lane, int64_t position, const float *conditional,
-                  int64_t gap, float *out) {
-    const LaneSettings *s = l->settings;
-    int64_t width = l->drafter->width;
-    if (l->branches == 1 || position > s->guided_until[lane]) {
+/* Guide a vector as the logits of `position` are. Its other branch lies `gap` floats on, if any. */
+static void guide(const Sampler *s, int64_t lane, int64_t position, const float *conditional,
+                  int64_t gap, int64_t width, float *out) {
+    if (!gap || position > s->guided_until[lane]) {
         memcpy(out, conditional, width * sizeof(float));
         return;
     }
-    float scale = s->guidance_scale[lane * s->scale_count + least(position, s->scale_count - 1)];
+    float scale = guidance_at(s, lane, position);
     for (int64_t i = 0; i < width; i++)
         out[i] = (conditional[i] - conditional[gap + i]) * scale + conditional[gap + i];
 }
 
-static void add(float *x, const float *y, int64_t n) {
-    for (int64_t i = 0; i < n; i++) x[i] += y[i];
-}
-
-static void gather(const DraftLanes *l, const Cell *q, float *row) {
-    int64_t width = l->drafter->width, before = q->position - 1;
+static void gather(const Round *l, const Cell *q, float *row) {
+    int64_t width = l->drafter->width, before = q->position - 1, length = l->sampler.length;
     size_t bytes = width * sizeof(float);
     float *fed = row + width;
     memset(row, 0, l->drafter->mix.inputs * sizeof(float));
     memcpy(row, q->left, bytes);
     if (l->vectors) {
-        const float *vector = l->vectors + (q->lane * l->branches * l->length + before) * width;
-        guide(l, q->lane, q->position, vector, l->length * width, fed);
+        const float *vector = l->vectors + (q->lane * l->branches * length + before) * width;
+        int64_t gap = (l->branches - 1) * length * width;
+        guide(&l->sampler, q->lane, q->position, vector, gap, width, fed);
     }
-    add(fed, is_forced(l, before) ? l->end_of_line : l->codes + q->token * width, width);
-    if (l->learned_positions) add(fed, l->learned_positions + before * width, width);
+    add_embedding(&l->embedder, q->token, before, fed);
     for (int k = 0; k < ABOVE; k++) {
         int64_t above = l->above[q->position * ABOVE + k];
         if (above >= 0) memcpy(row + (2 + k) * width, state_at(l, q->lane, above), bytes);
@@ -115,7 +99,7 @@ static void gather(const DraftLanes *l, const Cell *q, float *row) {
 }
 
 /* Estimate the cells: the states go to `x`, and their logits to `wide`. */
-static int estimate(const Machine *machine, const DraftLanes *l, const Scratch *s, int64_t rows) {
+static int estimate(const Machine *machine, const Round *l, const Scratch *s, int64_t rows) {
     const Drafter *d = l->drafter;
     const Routines *routines = machine->routines;
     int64_t n = s->padded;
@@ -141,64 +125,27 @@ static int estimate(const Machine *machine, const DraftLanes *l, const Scratch *
     return vargen_linear(machine, &d->head, s->inner, rows, s->wide);
 }
 
-/* Filter a cell's logits and draw with its position's shared noise. Returns as `vargen_sample`. */
-static int64_t draw(const Machine *machine, const LaneSettings *settings, const Drafter *d,
-                    const Scratch *s, int64_t row, int64_t *token, float *logits) {
-    Samples one = {
-        .raw = s->wide + row * d->head.outputs,
-        .positions = &s->cells[row].position,
-        .tokens = token,
-        .first_lane = s->cells[row].lane,
-        .lanes = 1,
-        .branches = 1,
-        .window = 1,
-        .vocab = d->vocab,
-        .logits = logits,
-    };
-    return vargen_sample(machine, settings, &one);
-}
+typedef struct {
+    Sampler sampler;
+    const float *hidden; /* [lanes][branches][inputs][width] */
+    const int64_t *positions;
+    const uint8_t *wanted;
+    float *states;
+    int64_t lanes, branches, inputs, width;
+} Keep;
 
-/* Store the guided states of a step's `wanted` inputs. `hidden` is [lanes][branches][window][width],
- * and `predicted` and `wanted` are [lanes][window]. */
-void vargen_draft_keep(const DraftLanes *l, const float *hidden, const int64_t *predicted,
-                       const uint8_t *wanted, int64_t window) {
-    int64_t width = l->drafter->width;
-    for (int64_t i = 0; i < l->lanes * window; i++) {
-        int64_t lane = i / window, position = predicted[i];
-        if (!wanted[i] || position < 0 || position >= l->length) continue;
-        const float *state = hidden + (lane * l->branches * window + i % window) * width;
-        guide(l, lane, position, state, window * width, state_at(l, lane, position));
+/* Store the guided states of a step's `wanted` inputs. */
+int vargen_draft_keep(const Machine *machine, const Keep *a) {
+    (void)machine;
+    int64_t width = a->width, length = a->sampler.length;
+    for (int64_t at = 0; at < a->lanes * a->inputs; at++) {
+        int64_t lane = at / a->inputs, position = a->positions[at] + 1;
+        if (!a->wanted[at] || position < 0 || position >= length) continue;
+        const float *state = a->hidden + (lane * a->branches * a->inputs + at % a->inputs) * width;
+        guide(&a->sampler, lane, position, state, (a->branches - 1) * a->inputs * width, width,
+              a->states + (lane * (length + 1) + position) * width);
     }
-}
-
-/* Write `depth` drafts into `tokens` after each lane's `count`. Returns 1 if memory ran out. */
-int vargen_draft_chain(const Machine *machine, const DraftLanes *l, int64_t depth) {
-    Scratch s;
-    void *memory = allocate(&s, l->drafter, l->lanes, 0, NULL);
-    int failed = !memory;
-    for (int64_t level = 0; level < depth && !failed; level++) {
-        int64_t rows = 0;
-        for (int64_t lane = 0; lane < l->lanes; lane++) {
-            int64_t position = l->count[lane] + level;
-            /* The last token is never fed, so it needs no draft. */
-            if (position < 1 || position >= l->length - 1) continue;
-            l->passes[lane]++;
-            int64_t token = l->tokens[lane * (l->length + 1) + position - 1];
-            s.cells[rows++] = (Cell){lane, 0, position, token, state_at(l, lane, position - 1)};
-        }
-        if (!rows) break;
-        failed = estimate(machine, l, &s, rows);
-        for (int64_t r = 0; r < rows && !failed; r++) {
-            const Cell *q = s.cells + r;
-            int64_t token = given(l, q->lane, q->position);
-            memcpy(state_at(l, q->lane, q->position), s.x + r * s.padded,
-                   l->drafter->width * sizeof(float));
-            if (token < 0) failed = draw(machine, l->settings, l->drafter, &s, r, &token, NULL) < 0;
-            l->tokens[q->lane * (l->length + 1) + q->position] = most(token, 0); /* any will do */
-        }
-    }
-    free(memory);
-    return failed;
+    return DONE;
 }
 
 /* The best of logits plus the noise in `keys`, in order: a sample without replacement. */
@@ -215,75 +162,76 @@ static void choose_children(const float *logits, float *keys, int64_t vocab, int
     memset(offered, 1, found);
 }
 
-/* Fill in a cell's children. `spare` is [2][vocab]. */
-static int branch(const Machine *machine, const LaneSettings *settings, const DraftLanes *l,
-                  const DraftTree *t, const Scratch *s, int64_t row, float *spare) {
+/* Fill in a cell's children. `spare` is [4][vocab, padded]. */
+static void branch(const Machine *machine, const Round *l, const Scratch *s, int64_t row,
+                   float *spare) {
+    const Routines *routines = machine->routines;
     const Cell *q = s->cells + row;
-    int64_t vocab = l->drafter->vocab, at = q->lane * t->nodes + q->node;
-    int64_t token = given(l, q->lane, q->position), *codes = t->candidates + at * t->siblings;
-    float *logits = t->logits ? t->logits + at * vocab : spare + vocab;
-    uint8_t *offered = t->offered + at * t->siblings;
-    if (token >= 0) {
-        for (int64_t code = 0; code < vocab; code++) logits[code] = code == token ? 0 : -INFINITY;
-        codes[0] = token, offered[0] = 1;
-        return 0;
+    int64_t vocab = l->drafter->vocab, at = q->lane * l->nodes + q->node, n = round_up(vocab, LANES);
+    int64_t *codes = l->candidates + at * l->siblings, children = l->children[q->node];
+    uint8_t *offered = l->offered + at * l->siblings;
+    Draw d = draw_for(&l->sampler, q->lane, s->wide + row * l->drafter->head.outputs);
+    d.logits = l->logits ? l->logits + at * vocab : spare + 3 * n;
+    d.probs = l->probs ? l->probs + at * vocab : NULL;
+    d.picks = children == 1, d.stream = shared_stream(l->noise.keys, q->lane, q->position);
+    if (l->logits || l->probs) { /* stored pictures were drafted with no top-p */
+        d.top_p = 1;
+        d.stream = fresh_stream(l->noise, q->lane, q->position, DRAFT, q->node);
     }
-    int64_t undecided = draw(machine, settings, l->drafter, s, row, &token, logits);
-    if (undecided) { /* the drafter has overflowed, and offers nothing */
-        memset(logits, 0, vocab * sizeof(float));
-        return undecided < 0;
+    int64_t code = forced(&l->sampler, q->lane, q->position);
+    if (code >= 0) {
+        one_hot(d.logits, vocab, code, 0, -INFINITY);
+        one_hot(d.probs, vocab, code, 1, 0);
+    } else if ((code = routines->draw(&d, spare)) == NOT_FINITE) {
+        return; /* the drafter has overflowed, and offers nothing */
+    } else if (children > 1) {
+        if (d.temperature == 0) /* the children are the likeliest codes */
+            memset(spare, 0, vocab * sizeof(float));
+        else
+            routines->noise(d.stream, n, 1, spare);
+        choose_children(d.temperature == 0 ? d.conditional : d.logits, spare, vocab, children, codes,
+                        offered);
+        return;
     }
-    uint64_t counter = q->position; /* laid out as in `engine/noise.py` */
-    if (t->steps)
-        counter += (t->steps[q->lane] << 16) + (q->node << 32) + ((int64_t)DRAFT_PURPOSE << 40);
-    uint64_t start = settings->keys[q->lane] + counter * (GOLDEN << 20);
-    if (settings->temperature[q->lane] == 0) { /* the children are the likeliest codes */
-        memset(spare, 0, vocab * sizeof(float));
-        logits = s->wide + row * l->drafter->head.outputs;
-    } else {
-        vargen_noise(machine, &start, 1, vocab, 1, spare);
-    }
-    choose_children(logits, spare, vocab, t->children[q->node], codes, offered);
-    return 0;
+    codes[0] = code, offered[0] = 1;
 }
 
-/* Draft the children of every node. The outputs must hold zeros. Returns 1 if memory ran out. */
-int vargen_draft_tree(const Machine *machine, const DraftLanes *l, const DraftTree *t) {
-    int64_t width = l->drafter->width, all = l->lanes * t->nodes;
+/* Draft the children of every node. */
+int vargen_draft(const Machine *machine, const Round *l) {
+    int64_t width = l->drafter->width, all = l->lanes * l->nodes, length = l->sampler.length;
+    memset(l->candidates, 0, all * l->siblings * sizeof *l->candidates);
+    memset(l->offered, 0, all * l->siblings);
     Scratch s;
     float *estimates = NULL;
-    void *memory = allocate(&s, l->drafter, all, all * width + 2 * l->drafter->vocab, &estimates);
-    /* The sampler reports no logits under top-p. A draft outside the nucleus is merely rejected. */
-    double *whole = malloc(l->lanes * sizeof(double));
-    int failed = !memory || !whole;
-    for (int64_t lane = 0; lane < l->lanes && !failed; lane++) whole[lane] = 1;
-    LaneSettings settings = *l->settings;
-    settings.top_p = whole;
-    for (int64_t level = 0; level < t->spine - 1 && !failed; level++) {
+    int64_t extra = all * width + 4 * round_up(l->drafter->vocab, LANES);
+    void *memory = allocate(&s, l->drafter, all, extra, &estimates);
+    int status = memory ? DONE : NO_MEMORY;
+    for (int64_t level = 0; level < l->spine - 1 && !status; level++) {
         int64_t rows = 0;
-        for (int64_t at = 0; at < all; at++) {
-            int64_t lane = at / t->nodes, node = at % t->nodes, position = l->count[lane] + level;
-            if (t->depth[node] != level || !t->children[node]) continue;
-            if (position < 1 || position >= l->length - 1) continue;
-            l->passes[lane] += node < t->spine;
-            int64_t parent = at - node + t->parent[node];
-            int64_t token = node ? t->candidates[parent * t->siblings + t->rank[node]]
-                                 : l->tokens[lane * (l->length + 1) + position - 1];
+        for (int64_t at = 0; at < all && !status; at++) {
+            int64_t lane = at / l->nodes, node = at % l->nodes, position = l->count[lane] + level;
+            if (l->depth[node] != level || !l->children[node]) continue;
+            /* The last token is never fed, so it needs no draft. */
+            if (position < 1 || position >= length - 1) continue;
+            l->passes[lane] += node < l->spine;
+            int64_t parent = at - node + l->parent[node];
+            int64_t token = node ? l->candidates[parent * l->siblings + l->rank[node]]
+                                 : l->tokens[lane * (length + 1) + position - 1];
+            if (token < 0 || token >= l->embedder.code_count) status = BAD_CODE;
             const float *left = node ? estimates + parent * width : state_at(l, lane, position - 1);
             s.cells[rows++] = (Cell){lane, node, position, token, left};
         }
-        if (!rows) break;
-        failed = estimate(machine, l, &s, rows);
-        for (int64_t r = 0; r < rows && !failed; r++) {
+        if (!rows || status) break;
+        status = estimate(machine, l, &s, rows);
+        for (int64_t r = 0; r < rows && !status; r++) {
             const Cell *q = s.cells + r;
             const float *state = s.x + r * s.padded;
             size_t bytes = width * sizeof(float);
-            memcpy(estimates + (q->lane * t->nodes + q->node) * width, state, bytes);
-            if (q->node < t->spine) memcpy(state_at(l, q->lane, q->position), state, bytes);
-            failed = branch(machine, &settings, l, t, &s, r, estimates + all * width);
+            memcpy(estimates + (q->lane * l->nodes + q->node) * width, state, bytes);
+            if (q->node < l->spine) memcpy(state_at(l, q->lane, q->position), state, bytes);
+            branch(machine, l, &s, r, estimates + all * width);
         }
     }
     free(memory);
-    free(whole);
-    return failed;
+    return status;
 }

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vargen.kernels.cpu.binding import PANEL, Kernel, Matrix, Network, fields
-from vargen.kernels.cpu.matrices import describe, multiply, padded_vector, quantise
+from vargen.kernels.cpu.matrices import describe, padded_vector, quantise
 
 
 class Drafter(Structure):
@@ -22,31 +22,6 @@ class Drafter(Structure):
         *fields(c_void_p, "edges ones"),
         *fields(c_int64, "block_count width vocab"),
         ("norm_eps", c_double),
-    )
-
-
-class DraftLanes(Structure):
-    """Addresses of a batch's contiguous tensors, then sizes."""
-
-    _fields_ = (
-        # A `Drafter`, the `LaneSettings`, the `Embedder`'s tables, and `Prompts.vectors`.
-        *fields(c_void_p, "drafter settings codes learned_positions end_of_line vectors"),
-        # The tables of `surroundings`, `Sampler.known`, and the decoder's own.
-        *fields(c_void_p, "above edge known count tokens passes"),
-        ("states", c_void_p),  # guided, by the position predicted; [lanes, length + 1, width]
-        *fields(c_int64, "lanes branches length stride columns"),
-    )
-
-
-class DraftTree(Structure):
-    """A `Tree`'s tensors, and where its drafts go."""
-
-    _fields_ = (
-        *fields(c_void_p, "parent depth rank children"),
-        ("steps", c_void_p),  # each lane's, for noise that is new at every step; NULL for shared
-        *fields(c_void_p, "candidates offered"),  # [lanes, nodes, siblings]
-        ("logits", c_void_p),  # what they were drawn from, [lanes, nodes, vocab]; or NULL
-        *fields(c_int64, "nodes spine siblings"),
     )
 
 
@@ -80,10 +55,3 @@ class PackedDrafter:
             model.outputs,
             norm_eps,
         )
-
-
-def head_logits(kernel: Kernel, model: Network, states: Tensor) -> Tensor:
-    """A model's head by itself: float32 [..., width] -> [..., vocab]."""
-    if model.head_hidden.values:
-        states = F.gelu(multiply(kernel, model.head_hidden, states))
-    return multiply(kernel, model.head, states)[..., : model.outputs]

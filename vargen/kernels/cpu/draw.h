@@ -1,6 +1,6 @@
 /* Noise and sampling for one position. `routines.h` includes this for each instruction set.
  *
- * Guidance, temperature and top-k round as `engine/scores.py` does, so they give its bits.
+ * Guidance, temperature and top-k round as torch does, so they give its bits.
  */
 
 /* For positive normal x: 2^n * m with m near 1, and log m = 2 atanh((m - 1) / (m + 1)). */
@@ -35,14 +35,10 @@ INLINE int any(Ints mask) {
     return (words[0] | words[1] | words[2] | words[3]) != 0;
 }
 
-typedef struct {
-    int64_t code;
-    float best, second;
-} Race;
-
 /* The first argmax of x plus the Gumbel noise of `uniform`, or of x alone if that is NULL. */
-static Race race(const float *x, const float *uniform, int64_t n) {
-    Race r = {0, -INFINITY, -INFINITY};
+static int64_t race(const float *x, const float *uniform, int64_t n) {
+    int64_t code = 0;
+    float best = -INFINITY;
     for (int64_t i = 0; i < n; i += LANES) {
         Floats keys = load(x + i);
         if (uniform) {
@@ -50,84 +46,89 @@ static Race race(const float *x, const float *uniform, int64_t n) {
              * few codes can lead, and only those need their logarithms. */
             Floats u = load(uniform + i), bits = __builtin_convertvector((Ints)u, Floats);
             Floats most = fused(bits, splat(-0.693147181f * 0x1p-23f), splat(88.04f));
-            if (!any(keys + most > r.second)) continue;
+            if (!any(keys + most > best)) continue;
             keys += gumbel_of(u);
         }
-        if (!any(keys > r.second)) continue;
+        if (!any(keys > best)) continue;
         for (int j = 0; j < LANES; j++)
-            if (keys[j] > r.best)
-                r = (Race){i + j, keys[j], r.best};
-            else if (keys[j] > r.second)
-                r.second = keys[j];
+            if (keys[j] > best) code = i + j, best = keys[j];
     }
-    return r;
+    return code;
 }
 
-/* A value that the k largest of x reach, and no others but those tied with the k-th. */
-static float top_k_threshold(const float *x, int64_t n, int64_t k) {
-    int64_t low = -0x7f7fffff, high = 0x7f7fffff; /* the finite floats, in order */
-    for (;;) {
+/* The finite floats in order, as the integers from -LAST_FLOAT to LAST_FLOAT. */
+enum { LAST_FLOAT = 0x7f7fffff };
+static float nth_float(int64_t n) {
+    uint32_t bits = n < 0 ? 0x80000000u | (uint32_t)-n : (uint32_t)n;
+    float value;
+    memcpy(&value, &bits, sizeof bits);
+    return value;
+}
+
+/* Ties with the k-th stay. */
+static void keep_top_k(float *x, int64_t n, int64_t k) {
+    float edge;
+    for (int64_t low = -LAST_FLOAT, high = LAST_FLOAT;;) {
         int64_t middle = low + (high - low + 1) / 2;
-        uint32_t bits = middle < 0 ? 0x80000000u | (uint32_t)-middle : (uint32_t)middle;
-        float threshold;
-        memcpy(&threshold, &bits, sizeof bits);
         int32_t count = 0;
-        for (int64_t i = 0; i < n; i++) count += x[i] >= threshold;
-        if (count == k || low == high) return threshold;
+        edge = nth_float(middle);
+        for (int64_t i = 0; i < n; i++) count += x[i] >= edge;
+        if (count == k || low == high) break;
         if (count > k)
             low = middle;
         else
             high = middle - 1;
     }
+    for (int64_t i = 0; i < n; i++) x[i] = x[i] < edge ? -INFINITY : x[i];
 }
 
-/* Which of x[i..] a stable descending sort puts before `code`. */
-INLINE Ints outranks(Floats x, int64_t i, float level, int64_t code) {
-    return (x > level) | ((x == level) & ((Ints){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(code - i)));
+/* exp(x - max x). The smallest are cut off, so that no probability is subnormal, which is slow. */
+static void exponentiate(const float *x, int64_t n, float *weights) {
+    Floats most = splat(-INFINITY);
+    for (int64_t i = 0; i < n; i += LANES) most = larger(most, load(x + i));
+    float peak = max_of(most);
+    for (int64_t i = 0; i < n; i += LANES) {
+        Floats gap = load(x + i) - peak;
+        store(weights + i, choose(gap > -70.0f, exponential(gap), splat(0)));
+    }
 }
 
-/* The sum of the weights whose x outranks `code`, were its own x at `level`. */
-static double mass_above(const float *x, const float *weights, int64_t n, float level,
-                         int64_t code) {
+/* The sum of the weights whose x is above `level`. It never grows as the level does. */
+static double mass_above(const float *x, const float *weights, int64_t n, float level) {
     double total = 0;
     for (int64_t first = 0; first < n; first += 16 * LANES) {
         Floats part = splat(0);
         for (int64_t i = first; i < least(n, first + 16 * LANES); i += LANES)
-            part += choose(outranks(load(x + i), i, level, code), load(weights + i), splat(0));
+            part += choose(load(x + i) > level, load(weights + i), splat(0));
         total += sum_of(part);
     }
     return total;
 }
 
-/* Top-p with no sort: a winner outside the nucleus leaves with all that rank below it, and the
- * rest race again. */
-static Race race_in_nucleus(float *x, const float *uniform, float *weights, int64_t n,
-                            float top_p) {
-    float peak = race(x, NULL, n).best;
-    for (int64_t i = 0; i < n; i += LANES) store(weights + i, exponential(load(x + i) - peak));
-    double total = mass_above(x, weights, n, -INFINITY, 0);
-    /* Torch adds its softmax up in four or more float32 lanes; this bounds its error and ours. */
-    double doubt = (n / 4 + 128) * 0x1p-24;
-    for (;;) {
-        Race r = race(x, uniform, n);
-        float level = x[r.code];
-        double above = mass_above(x, weights, n, level, r.code) / total;
-        if (above * (1 + doubt) <= top_p) return r;
-        if (above * (1 - doubt) <= top_p + 1e-30) return (Race){.code = UNDECIDED};
-        for (int64_t i = 0; i < n; i += LANES) {
-            Floats y = load(x + i);
-            store(x + i, choose(outranks(y, i, level, r.code), y, splat(-INFINITY)));
-        }
+/* Forbid each code that has more than `top_p` of the mass ranked above it, with no sort. */
+static void keep_top_p(float *x, float *weights, int64_t n, float top_p) {
+    exponentiate(x, n, weights);
+    double limit = top_p * mass_above(x, weights, n, -INFINITY), above = 0;
+    int64_t low = -LAST_FLOAT, high = LAST_FLOAT;
+    while (low < high) {
+        int64_t middle = low + (high - low) / 2;
+        double mass = mass_above(x, weights, n, nth_float(middle));
+        if (mass <= limit)
+            high = middle, above = mass;
+        else
+            low = middle + 1;
     }
+    float edge = nth_float(high);
+    for (int64_t i = 0; i < n; i++) /* of codes that tie, the earlier ranks higher */
+        if (x[i] == edge) x[i] = above <= limit ? edge : -INFINITY, above += weights[i];
+    for (int64_t i = 0; i < n; i++) x[i] = x[i] < edge ? -INFINITY : x[i];
 }
 
 static int64_t draw(const Draw *d, float *scratch) {
-    int64_t vocab = d->vocab, n = round_up(vocab, LANES);
+    int64_t vocab = d->vocab, n = round_up(vocab, LANES), code = 0;
     float *restrict x = scratch, *uniform = x + n, *weights = uniform + n;
     const float *conditional = d->conditional, *unconditional = d->unconditional;
-    float scale = d->guidance_scale, temperature = (float)fmax(d->temperature, 1e-5);
-    int greedy = d->temperature == 0, nucleus = !greedy && d->top_p < 1;
-    if (nucleus && d->logits) return UNDECIDED; /* its edge is nearly always too close to call */
+    float scale = d->guidance_scale, temperature = d->temperature;
 
     if (unconditional)
         for (int64_t i = 0; i < vocab; i++)
@@ -135,28 +136,41 @@ static int64_t draw(const Draw *d, float *scratch) {
     else
         memcpy(x, conditional, vocab * sizeof(float));
     if (d->guided) memcpy(d->guided, x, vocab * sizeof(float));
-    if (!greedy && temperature != 1)
+    if (temperature != 0 && temperature != 1)
         for (int64_t i = 0; i < vocab; i++) x[i] /= temperature;
     int32_t broken = 0;
     for (int64_t i = 0; i < vocab; i++) broken |= x[i] - x[i] != 0;
-    if (broken) return UNDECIDED;
+    if (broken) return NOT_FINITE;
     for (int64_t i = vocab; i < n; i++) x[i] = -INFINITY;
 
-    Race r;
-    if (greedy) {
-        r = race(x, NULL, n);
+    if (temperature == 0) {
+        code = race(x, NULL, n);
         for (int64_t i = 0; i < vocab; i++) x[i] = -INFINITY;
-        x[r.code] = 0;
+        x[code] = 0;
     } else {
-        if (0 < d->top_k && d->top_k < vocab) {
-            float threshold = top_k_threshold(x, n, d->top_k);
-            for (int64_t i = 0; i < n; i++) x[i] = x[i] < threshold ? -INFINITY : x[i];
-        }
-        noise(d->noise_start, n, 0, uniform);
-        r = nucleus ? race_in_nucleus(x, uniform, weights, n, (float)d->top_p)
-                    : race(x, uniform, n);
+        if (d->top_k < vocab) keep_top_k(x, n, d->top_k);
+        if (d->top_p < 1) keep_top_p(x, weights, n, d->top_p);
+        if (d->picks) noise(d->stream, n, 0, uniform), code = race(x, uniform, n);
     }
     if (d->logits) memcpy(d->logits, x, vocab * sizeof(float));
-    if (d->margin) *d->margin = r.best - r.second;
-    return r.code;
+    if (d->probs) {
+        exponentiate(x, n, weights);
+        float share = (float)(1 / mass_above(x, weights, n, -INFINITY));
+        for (int64_t i = 0; i < vocab; i++) d->probs[i] = weights[i] * share;
+    }
+    return code;
+}
+
+static int64_t pick(const float *probs, int64_t vocab, uint64_t stream, float *scratch) {
+    int64_t n = round_up(vocab, LANES);
+    float *x = scratch, *uniform = x + n;
+    store(x + n - LANES, splat(0));
+    memcpy(x, probs, vocab * sizeof(float));
+    for (int64_t i = 0; i < n; i += LANES) {
+        Ints possible = load(x + i) > 0.0f;
+        Floats logs = any(possible) ? logarithm(load(x + i)) : splat(0);
+        store(x + i, choose(possible, logs, splat(-INFINITY)));
+    }
+    noise(stream, n, 0, uniform);
+    return race(x, uniform, n);
 }

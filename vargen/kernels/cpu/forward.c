@@ -162,7 +162,6 @@ static int64_t gather(Work *w) {
 
 static void export_hidden(Work *w) {
     int64_t width = w->net->width;
-    memset(w->pass->hidden, 0, w->pass->rows * w->pass->inputs * width * sizeof(float));
     for (int64_t token = 0; token < w->count; token++) {
         const float *state = w->x + token * round_up(width, PANEL);
         if (w->net->head.values) {
@@ -191,19 +190,14 @@ static void score_wanted(ThreadPool *pool, Work *w) {
     if (net->head.values) {
         if (net->head_hidden.values) project(pool, w, prepare_normed, &net->head_hidden);
         Task prepare = net->head_hidden.values ? prepare_activated : prepare_normed;
-        int direct = kept == w->pass->rows * w->pass->inputs && net->head.outputs == net->outputs;
+        int direct = net->head.outputs == net->outputs && (!kept || w->source[kept - 1] == kept - 1);
         project_rows(pool, w, kept, prepare, &net->head, direct ? w->pass->logits : w->wide, 0);
         if (direct) return;
         results = w->wide, padded = net->head.outputs;
     }
-    size_t bytes = net->outputs * sizeof(float);
-    for (int64_t input = 0, token = 0; input < w->pass->rows * w->pass->inputs; input++) {
-        float *logits = w->pass->logits + input * net->outputs;
-        if (token < kept && w->source[token] == input)
-            memcpy(logits, results + token++ * padded, bytes);
-        else
-            memset(logits, 0, bytes);
-    }
+    for (int64_t token = 0; token < kept; token++)
+        memcpy(w->pass->logits + w->source[token] * net->outputs, results + token * padded,
+               net->outputs * sizeof(float));
 }
 
 static void lead(ThreadPool *pool, void *argument) {
@@ -261,23 +255,27 @@ static size_t lay_out(Work *w, uintptr_t memory) {
     return used;
 }
 
-int vargen_forward(const Machine *machine, const Network *net, const Pass *pass) {
-    Work work = {.net = net, .pass = pass};
-    for (int64_t input = 0; input < pass->rows * pass->inputs; input++) {
-        if (!pass->active[input]) continue;
-        if (pass->slots[input] < 0 || pass->slots[input] >= pass->slot_count) return 2;
+int vargen_forward(const Machine *machine, const Pass *whole) {
+    const Network *net = whole->net;
+    Pass pass = *whole;
+    Work work = {.net = net, .pass = &pass};
+    for (int64_t input = 0; input < whole->rows * whole->inputs; input++) {
+        if (!pass.active[input]) continue;
+        if (pass.slots[input] < 0 || pass.slots[input] >= pass.slot_count) return BAD_SLOT;
         work.count++;
+        pass.rows = input / pass.inputs + 1; /* idle rows at the end would unbalance the threads */
     }
+    if (!work.count) return DONE;
     /* Threads meet a fixed number of times in a layer, so a layer's size says whether they pay. */
     const Layer *layer = net->layers;
     int64_t sides = layer->qkv.outputs + layer->out.inputs + layer->up.outputs + layer->down.inputs;
     Machine sized = pool_for(machine, product_cost(work.count, net->width * sides));
     work.machine = &sized;
     char *memory = aligned_alloc(128, lay_out(&work, 0));
-    if (!memory) return 1;
+    if (!memory) return NO_MEMORY;
     lay_out(&work, (uintptr_t)memory);
     memset(memory, 0, (char *)work.wide - memory); /* the padding of `x` and `mixed` is read */
     pool_run(&sized, lead, &work);
     free(memory);
-    return 0;
+    return DONE;
 }

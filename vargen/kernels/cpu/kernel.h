@@ -93,6 +93,7 @@ typedef struct {
 
 /* One forward pass. Inputs that are not active cost nothing. */
 typedef struct {
+    const Network *net;
     const float *x;         /* [rows][inputs][width] */
     const float *rotations; /* [rows][inputs][head_size / 2][2] */
     const int64_t *slots;   /* [rows][inputs] */
@@ -100,11 +101,11 @@ typedef struct {
     const uint8_t *active;  /* [rows][inputs] */
     const uint8_t *wanted;  /* [rows][inputs] */
     uint16_t *cache;        /* float16 [rows][layers][2][kv_heads][slot_count][padded head_size] */
-    float *logits;          /* [rows][inputs][outputs]; zero where not wanted */
+    float *logits;          /* [rows][inputs][outputs]; unwritten where not wanted */
     int64_t rows, inputs, slot_count;
     const float *conditions; /* [rows][conditions_per_row][width], if the model is modulated */
     int64_t conditions_per_row; /* 1, or `inputs` */
-    float *hidden; /* [rows][inputs][width] what the head reads, zero where not active; or NULL */
+    float *hidden; /* [rows][inputs][width] what the head reads, where active; or NULL */
 } Pass;
 
 /* One head's keys and values. */
@@ -125,16 +126,16 @@ typedef struct {
 } Query;
 
 #define GOLDEN UINT64_C(0x9e3779b97f4a7c15) /* the step of a noise stream's counter */
-enum { UNDECIDED = -1 };                    /* a token that torch must draw */
+enum { NOT_FINITE = -1 };                   /* in place of a code, if a logit is not */
 
 /* One position to sample. */
 typedef struct {
     const float *conditional, *unconditional; /* [vocab]; the second is NULL without guidance */
-    float guidance_scale;
-    double temperature, top_p;
+    float guidance_scale, temperature, top_p;
     int64_t top_k, vocab;
-    uint64_t noise_start;
-    float *guided, *logits, *margin; /* outputs, or NULL */
+    int picks; /* whether a code is wanted, under the noise of `stream` */
+    uint64_t stream;
+    float *guided, *logits, *probs; /* outputs, or NULL */
 } Draw;
 
 /* The arithmetic, compiled once for each instruction set. Lengths are multiples of LANES. */
@@ -153,6 +154,7 @@ typedef struct {
     void (*attend)(const Context *context, const Query *queries, int64_t count);
     void (*noise)(uint64_t state, int64_t n, int gumbel, float *out);
     int64_t (*draw)(const Draw *d, float *scratch); /* scratch is [3][padded vocab] */
+    int64_t (*pick)(const float *probs, int64_t vocab, uint64_t stream, float *scratch);
     void (*multiply_halves)(const HalfMatrix *w, int64_t panel, const float *x, int64_t rows,
                             float *out);
 } Routines;

@@ -71,6 +71,6 @@ static void to_half(const float *x, int64_t n, uint16_t *out) {
 #define DEFINE_TABLE(isa)                                                                      \
     const Routines isa##_routines = {TEXT_OF(isa), hadamard, quantise, round_to_nibbles, multiply, \
                                      rms_norm, swiglu, activate, to_half, attend, noise, draw,     \
-                                     multiply_halves};
+                                     pick, multiply_halves};
 #define DEFINE_TABLE_OF(isa) DEFINE_TABLE(isa)
 DEFINE_TABLE_OF(ISA)

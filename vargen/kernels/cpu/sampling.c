@@ -1,15 +1,14 @@
 /* Noise and sampling for a whole step, shared among threads. The arithmetic is in `draw.h`. */
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "api.h"
+#include "step.h"
 #include "thread_pool.h"
 
-enum { BLOCK = 512, CODE_COST = 128 /* in multiply-adds */ };
+enum { BLOCK = 512, NOISE_COST = 128, SAMPLE_COST = 384 }; /* for each code, in multiply-adds */
 
-static Machine sized_for(const Machine *machine, int64_t count, int64_t length) {
-    return pool_for(machine, count > 1 ? count * length * CODE_COST : 0);
+static Machine sized_for(const Machine *machine, int64_t count, int64_t cost) {
+    return pool_for(machine, count > 1 ? count * cost : 0);
 }
 
 typedef struct {
@@ -34,67 +33,62 @@ static void fill_stream(void *argument, int64_t stream, int64_t thread) {
 
 void vargen_noise(const Machine *machine, const uint64_t *starts, int64_t streams, int64_t length,
                   int64_t gumbel, float *out) {
-    Machine sized = sized_for(machine, streams, length);
+    Machine sized = sized_for(machine, streams, length * NOISE_COST);
     Streams request = {machine->routines, starts, length, gumbel != 0, out};
     pool_map(&sized, streams, fill_stream, &request);
 }
 
 typedef struct {
+    Row row;
+    const void *arguments;
     const Routines *routines;
-    const LaneSettings *settings;
-    const Samples *samples;
     float *scratch;
-    int64_t scratch_room;
-} Job;
+    int64_t room;
+} Rows;
 
-/* Code 0 is certain, or for an unwanted position nothing is known: it must only be finite. */
-static void fill_without_drawing(const Draw *d, int forced) {
-    float *outputs[] = {d->guided, d->logits};
-    for (int k = 0; k < 2; k++)
-        for (int64_t i = 0; outputs[k] && i < d->vocab; i++)
-            outputs[k][i] = forced && i ? -INFINITY : 0;
-    if (d->margin) *d->margin = forced ? INFINITY : 0;
+static void run_row(void *argument, int64_t index, int64_t thread) {
+    const Rows *r = argument;
+    r->row(r->arguments, r->routines, index, r->scratch + thread * r->room);
 }
 
-static void sample_position(void *argument, int64_t index, int64_t thread) {
-    const Job *job = argument;
-    const LaneSettings *settings = job->settings;
-    const Samples *s = job->samples;
-    int64_t own = index / s->window, lane = s->first_lane + own, vocab = s->vocab;
-    int64_t position = s->positions[index];
-    uint64_t counter = s->noise_positions ? s->noise_positions[index] : position;
-    int64_t scale = position < 0 ? 0 : least(position, settings->scale_count - 1);
-    const float *raw = s->raw + (own * s->branches * s->window + index % s->window) * vocab;
-    int guided = s->branches > 1 && position <= settings->guided_until[lane];
-    Draw d = {
-        .conditional = raw,
-        .unconditional = guided ? raw + s->window * vocab : NULL,
-        .guidance_scale = settings->guidance_scale[lane * settings->scale_count + scale],
-        .temperature = settings->temperature[lane],
-        .top_k = settings->top_k[lane],
-        .top_p = settings->top_p[lane],
-        .noise_start = settings->keys[lane] + counter * (GOLDEN << 20),
-        .vocab = vocab,
-        .guided = s->guided ? s->guided + index * vocab : NULL,
-        .logits = s->logits ? s->logits + index * vocab : NULL,
-        .margin = s->margins ? s->margins + index : NULL,
-    };
-    int forced = settings->stride && position % settings->stride >= settings->columns;
-    s->tokens[index] = 0;
-    if (forced || (s->wanted && !s->wanted[index]))
-        fill_without_drawing(&d, forced);
-    else
-        s->tokens[index] = job->routines->draw(&d, job->scratch + thread * job->scratch_room);
-}
-
-int64_t vargen_sample(const Machine *machine, const LaneSettings *settings, const Samples *s) {
-    int64_t count = s->lanes * s->window, room = 3 * round_up(s->vocab, 32), undecided = 0;
-    Machine sized = sized_for(machine, count, s->vocab);
+int each_row(const Machine *machine, Row row, const void *arguments, int64_t count,
+             const uint8_t *wanted, int64_t vocab, int64_t code_cost) {
+    int64_t costly = 0, room = 3 * round_up(vocab, 32);
+    for (int64_t i = 0; i < count; i++) costly += !wanted || wanted[i];
+    Machine sized = sized_for(machine, costly, vocab * code_cost);
     float *scratch = aligned_alloc(128, sized.threads * room * sizeof(float));
-    if (!scratch) return -1;
-    Job job = {machine->routines, settings, s, scratch, room};
-    pool_map(&sized, count, sample_position, &job);
+    if (!scratch) return NO_MEMORY;
+    pool_map(&sized, count, run_row, &(Rows){row, arguments, machine->routines, scratch, room});
     free(scratch);
-    for (int64_t i = 0; i < count; i++) undecided += s->tokens[i] == UNDECIDED;
-    return undecided;
+    return DONE;
+}
+
+static void sample_row(const void *arguments, const Routines *routines, int64_t at, float *scratch) {
+    const Sample *a = arguments;
+    const Sampler *s = &a->sampler;
+    if (a->wanted && !a->wanted[at]) return;
+    int64_t lane = at / a->inputs, position = a->predicted[at], vocab = s->vocab;
+    Draw d = draw_for(s, lane, a->raw + (lane * a->branches * a->inputs + at % a->inputs) * vocab);
+    if (a->branches > 1 && position <= s->guided_until[lane])
+        d.unconditional = d.conditional + a->inputs * vocab;
+    d.guidance_scale = guidance_at(s, lane, position);
+    if ((d.picks = a->tokens != NULL)) d.stream = shared_stream(a->keys, lane, a->noise_positions[at]);
+    if (a->guided) d.guided = a->guided + at * vocab;
+    if (a->logits) d.logits = a->logits + at * vocab;
+    if (a->probs) d.probs = a->probs + at * vocab;
+    int64_t known = forced(s, lane, position);
+    int64_t code = known < 0 ? routines->draw(&d, scratch) : known / s->unit % vocab;
+    if (code == NOT_FINITE) __atomic_store_n(s->non_finite + lane, 1, __ATOMIC_RELAXED);
+    if (code == NOT_FINITE || known >= 0) { /* a failed image goes on with code 0 */
+        code = code == NOT_FINITE ? 0 : code;
+        one_hot(d.guided, vocab, code, 0, -INFINITY);
+        one_hot(d.logits, vocab, code, 0, -INFINITY);
+        one_hot(d.probs, vocab, code, 1, 0);
+    }
+    if (a->tokens) a->tokens[at] = code;
+}
+
+int vargen_sample(const Machine *machine, const Sample *a) {
+    return each_row(machine, sample_row, a, a->lanes * a->inputs, a->wanted, a->sampler.vocab,
+                    SAMPLE_COST);
 }

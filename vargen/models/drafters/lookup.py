@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from vargen.models.layout import Layout
 from vargen.models.transformer.config import CoreConfig
+from vargen.utils.arithmetic import wide
 
 ABOVE = 3  # the states that predicted the cell above and the two after it
 EDGE_KINDS = 15  # five kinds of column by three of row
@@ -44,9 +45,10 @@ class Block(nn.Module):
         self.down = nn.Linear(config.ffn_width, config.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        normed = F.rms_norm(x.float(), x.shape[-1:], eps=NORM_EPS).to(x.dtype)
+        exact = x.float() if x.requires_grad else wide(x)  # for drafts that no processor changes
+        normed = F.rms_norm(exact, x.shape[-1:], eps=NORM_EPS).to(x.dtype)
         gate, up = self.gate_up(normed).chunk(2, dim=-1)
-        return x + self.down(F.silu(gate) * up)
+        return x + self.down(F.silu(gate.to(exact.dtype)).to(up.dtype) * up)
 
 
 class LookupNetwork(nn.Module):

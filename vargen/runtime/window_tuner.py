@@ -85,9 +85,9 @@ class WindowTuner:
             best = best if rates[best] > margin * rates[present] else present
         index = self.windows.index(best)
         other = index + 1 if index == 0 or (wider and index + 1 < len(rates)) else index - 1
-        edge, rival = min(index, other), self.windows[other]
+        edge, neighbour = min(index, other), self.windows[other]
         if len(self._timings.get((images, edge), ())) < SAMPLES:
-            return best, rival, 2 if images == 1 else 8
+            return best, neighbour, 2 if images == 1 else 8
         cost = self.ratios(images)[edge] ** (other - index)
-        loss = cost * (1 - rates[rival] / rates[best])
-        return best, rival, max(8, round(loss / PROBING_SHARE))
+        loss = cost * (1 - rates[neighbour] / rates[best])
+        return best, neighbour, max(8, round(loss / PROBING_SHARE))

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from vargen.engine.backends.base import Backend, Inputs
-from vargen.engine.backends.triton_pass import Pass, chunk_size
-from vargen.engine.backends.triton_sampler import TritonChoice
-from vargen.engine.backends.triton_weights import PackedWeights
-from vargen.engine.noise import Noise
-from vargen.engine.sampler import Sampler
+from vargen.engine.backends.torch import TorchBackend
+from vargen.engine.backends.triton.forward import Pass, chunk_size
+from vargen.engine.backends.triton.operations import TritonOperations
+from vargen.engine.backends.triton.weights import PackedWeights
+from vargen.models.base import Stack
 from vargen.models.transformer.config import CoreConfig
 
 MAX_SCRATCH_BYTES = 2**29  # a larger pass is run a few rows at a time, which changes no bit
@@ -27,6 +27,7 @@ class TritonBackend(Backend):
     """
 
     name = "triton"
+    operations = TritonOperations()
     batch_invariant = True
     reads_hidden_slots = False
 
@@ -51,10 +52,8 @@ class TritonBackend(Backend):
         weights = ((key, torch.empty(size, device=meta)) for key, size in config.shapes().items())
         return cls(config, weights, meta, dtype, bits)
 
-    def fused_choice(self, sampler: Sampler, noise: Noise) -> TritonChoice:
-        guidance = (sampler.guidance_scale, sampler.guided_until)
-        filters = (sampler.temperature, sampler.top_k, sampler.top_p)
-        return TritonChoice(noise.keys, *guidance, *filters, sampler.non_finite)
+    def beside(self, stack: Stack) -> Backend:
+        return TorchBackend(stack, self.device, self.dtype)
 
     def new_cache(self, rows: int, slots: int) -> Tensor:
         config = self.config

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from vargen.engine.backends.base import Inputs
-from vargen.engine.backends.triton_weights import PackedWeights
+from vargen.engine.backends.triton.weights import PackedWeights
 from vargen.kernels.triton import attention, norms, products
 from vargen.kernels.triton.launch import dense, launch
 from vargen.models.transformer.config import CoreConfig

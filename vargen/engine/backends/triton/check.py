@@ -8,16 +8,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vargen.engine.backends.base import TorchBackend, checked_weights
+from vargen.engine.backends.base import checked_weights
+from vargen.engine.backends.operations import REFERENCE, Operations
 from vargen.engine.backends.probe import HeldStack, Probe, relative_error
-from vargen.engine.backends.triton import TritonBackend
-from vargen.engine.backends.triton_pass import chunk_size
-from vargen.engine.backends.triton_sampler import TritonChoice
-from vargen.engine.backends.triton_weights import centred, matrix_bits
-from vargen.engine.noise import Noise
-from vargen.engine.scores import apply_filters, guide
+from vargen.engine.backends.torch import TorchBackend
+from vargen.engine.backends.triton.backend import TritonBackend
+from vargen.engine.backends.triton.forward import chunk_size
+from vargen.engine.backends.triton.operations import TritonOperations
+from vargen.engine.backends.triton.weights import centred, matrix_bits
+from vargen.engine.noise import Noise, SharedNoise
+from vargen.engine.sampler import Sampler
 from vargen.kernels.triton.matrices import pack
 from vargen.models.base import Stack
+from vargen.models.layout import Layout
 from vargen.utils.sampling import Sampling
 
 LAYERS = 2  # between them they run every kernel that a deeper core does
@@ -87,24 +90,18 @@ def _rounded(name: str, weight: Tensor, bits: int, device: torch.device) -> Tens
 
 def check_sampler(device: torch.device, vocab: int, samplings: tuple = SAMPLINGS) -> None:
     """Raise `KernelFault` unless the fused sampler draws what torch does on the CPU."""
-    lanes, positions = len(samplings), torch.arange(2)[None]
+    lanes = len(samplings)
     raw = torch.randn(lanes, 2, 2, vocab, generator=torch.Generator().manual_seed(0))
-    noise = Noise(torch.zeros(lanes, dtype=torch.int64), vocab)
-    for lane in range(lanes):
-        noise.seed(lane, lane)
-    logits = [
-        apply_filters(guide(one[None], positions, sampling), sampling)
-        for one, sampling in zip(raw, samplings, strict=True)
-    ]
-    expected = (torch.cat(logits) + noise.shared(positions.expand(lanes, -1))).argmax(-1)
-    settings = (
-        [[one.guidance_scale] for one in samplings],
-        [len(positions[0])] * lanes,
-        [one.temperature for one in samplings],
-        [one.top_k or vocab for one in samplings],
-        [one.top_p for one in samplings],
-        [False] * lanes,
-    )
-    choice = TritonChoice(noise.keys.to(device), *(torch.tensor(x).to(device) for x in settings))
-    if not choice(raw.to(device), positions.to(device)).cpu().equal(expected):
+
+    def draw(operations: Operations, device: torch.device) -> Tensor:
+        sampler = Sampler(vocab, Layout(1, 2), lanes, samplings[0], device)
+        noise = Noise(torch.zeros(lanes, dtype=torch.int64, device=device), vocab)
+        for lane, sampling in enumerate(samplings):
+            sampler.configure(lane, sampling)
+            noise.seed(lane, lane)
+        positions = torch.arange(2, device=device).expand(lanes, -1)
+        scores = operations.sample(sampler, raw.to(device), positions)
+        return scores.pick(SharedNoise(noise, positions)).cpu()
+
+    if not draw(TritonOperations(), device).equal(draw(REFERENCE, torch.device("cpu"))):
         raise KernelFault("its sampler draws other tokens than torch does")

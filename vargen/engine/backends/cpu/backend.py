@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vargen.engine.backends.base import Backend, Inputs
-from vargen.engine.backends.quantisation import quantise_model
-from vargen.engine.backends.weight_cache import cached_weights
-from vargen.engine.noise import Noise
-from vargen.engine.sampler import Sampler
+from vargen.engine.backends.cpu.arguments import fitted, held, new
+from vargen.engine.backends.cpu.lookup import KernelLookup
+from vargen.engine.backends.cpu.operations import CpuOperations
+from vargen.engine.backends.cpu.quantisation import quantise_model
+from vargen.engine.backends.cpu.replay import run
+from vargen.engine.backends.cpu.weight_cache import cached_weights
 from vargen.kernels.cpu import binding
-from vargen.kernels.cpu.binding import LANES, Kernel, address, check_status
-from vargen.kernels.cpu.matrices import PARTS, describe, round_up
-from vargen.kernels.cpu.sampling import FusedSampler
+from vargen.kernels.cpu.binding import LANES, PANEL, Kernel
+from vargen.kernels.cpu.denoise import KernelHead
+from vargen.kernels.cpu.matrices import PARTS, Int8Linear, describe, multiply, round_up
 from vargen.models.base import Stack
+from vargen.utils.arithmetic import wide
 
 
-class Int8Backend(Backend):
+class CpuBackend(Backend):
     """A token's logits are the same bits whatever the batch, window or thread count.
 
     They differ from the model's by a constant, which no distribution depends on.
@@ -29,12 +34,13 @@ class Int8Backend(Backend):
     batch_invariant = True
     device = torch.device("cpu")
     cache_dtype = torch.float16
-    settings_dtype = torch.float64
+    dtype = torch.float32
+    skips_padding = True
     reads_hidden_slots = False
 
     def __init__(self, model: Stack, kernel: Kernel, bits: int = 8) -> None:
         config = self.config = model.core
-        self.kernel = kernel
+        self.kernel, self.operations = kernel, CpuOperations(kernel)
         self._outputs, self._head_room = config.outputs, round_up(config.head_size, LANES)
         tensors = self.tensors = cached_weights(
             model, partial(quantise_model, kernel, model, bits), bits
@@ -75,46 +81,54 @@ class Int8Backend(Backend):
             config.head_norm_eps,
         )
 
-    def fused_choice(self, sampler: Sampler, noise: Noise) -> FusedSampler:
-        settings = (sampler.guided_until, sampler.temperature, sampler.top_k, sampler.top_p)
-        return FusedSampler(self.kernel, noise.keys, sampler.guidance_scale, *settings)
-
     def new_cache(self, rows: int, slots: int) -> Tensor:
         # Only written slots are read.
         return torch.empty(self._cache_shape(rows, slots), dtype=self.cache_dtype, device="cpu")
 
     def forward(self, inputs: Inputs, cache: Tensor) -> Tensor:
-        config = self.config
-        rows, _, _, _, slots, _ = cache.shape
-        x, rotations = inputs.x.contiguous(), inputs.rotations.contiguous()
-        where, visible = inputs.slots.contiguous(), inputs.visible.contiguous()
-        active, wanted = inputs.active.contiguous(), inputs.wanted.contiguous()
-        count = x.shape[1]
-        shape, states = (rows, count), (rows, count, config.width)
-        logits = x.new_empty((rows, count, self._outputs))
-        work = binding.Pass(
-            address(x, torch.float32, states),
-            address(rotations, torch.float32, (rows, count, config.head_size // 2, 2)),
-            address(where, torch.int64, shape),
-            address(visible, torch.bool, (rows, count, slots)),
-            address(active, torch.bool, shape),
-            address(wanted, torch.bool, shape),
-            address(cache, torch.float16, self._cache_shape(rows, slots)),
-            logits.data_ptr(),
-            rows,
-            count,
-            slots,
-        )
+        config, (rows, count, _), slots = self.config, inputs.x.shape, cache.shape[-2]
+        logits, conditions, each = new(torch.float32, rows, count, self._outputs), None, 0
         if config.modulation:
             assert inputs.conditions is not None
-            conditions = inputs.conditions.contiguous()
-            each = work.conditions_per_row = 1 if conditions.shape[1] == 1 else count
-            work.conditions = address(conditions, torch.float32, (rows, each, config.width))
-        if inputs.hidden is not None:
-            work.hidden = address(inputs.hidden, torch.float32, states)
-        kernel = self.kernel
-        check_status(kernel.library.vargen_forward(kernel.machine(), self.network, work))
+            each = 1 if inputs.conditions.shape[1] == 1 else count
+            conditions = fitted(inputs.conditions, torch.float32, rows, each, config.width)
+        run(
+            self.kernel,
+            "forward",
+            self.network,
+            fitted(inputs.x, torch.float32, rows, count, config.width),
+            fitted(inputs.rotations, torch.float32, rows, count, config.head_size // 2, 2),
+            fitted(inputs.slots, torch.int64, rows, count),
+            fitted(inputs.visible, torch.bool, rows, count, slots),
+            fitted(inputs.active, torch.bool, rows, count),
+            fitted(inputs.wanted, torch.bool, rows, count),
+            held(cache, torch.float16, *self._cache_shape(rows, slots)),
+            *(logits, rows, count, slots, conditions, each),
+            held(inputs.hidden, torch.float32, rows, count, config.width),
+        )
         return logits
+
+    def beside(self, stack: Stack) -> Backend:
+        return CpuBackend(stack, self.kernel)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Int8Linear:
+        return Int8Linear(self.kernel, weight, bias)
+
+    def head(self, model: Stack) -> Callable[[Tensor], Tensor]:
+        return self._logits
+
+    def fused_denoiser(self, weights: Mapping[str, Tensor], blocks: int) -> KernelHead | None:
+        whole_panels = not any(side % PANEL for side in weights["input.weight"].shape)
+        return KernelHead(self.kernel, weights, blocks) if whole_panels else None
+
+    def fused_lookup(self, weights: Mapping[str, Tensor]) -> KernelLookup:
+        return KernelLookup(self.kernel, weights, self.network)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        network = self.network
+        if network.head_hidden.values:
+            states = F.gelu(wide(multiply(self.kernel, network.head_hidden, states)))
+        return multiply(self.kernel, network.head, states)[..., : network.outputs]
 
     def _cache_shape(self, rows: int, slots: int) -> tuple[int, ...]:
         return rows, self.config.layers, 2, self.config.kv_heads, slots, self._head_room

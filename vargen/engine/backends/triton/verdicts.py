@@ -26,7 +26,7 @@ def _digest(*parts: object) -> str:
 @cache
 def _software() -> str:
     files = [*Path(vargen.kernels.triton.__file__).parent.glob("*.py")]
-    files += Path(__file__).parent.glob("triton*.py")
+    files += Path(__file__).parent.glob("*.py")
     # By the module's name: torch has shipped it in distributions of several names.
     names = metadata.packages_distributions().get("triton", ())
     versions = (torch.__version__, *map(metadata.version, names))

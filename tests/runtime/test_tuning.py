@@ -8,9 +8,9 @@ import torch
 from toy import Toy
 
 from vargen import Scheduler, VargenPipeline
-from vargen.acceleration.autotune.decoder import KERNEL_WINDOWS, Tuning
-from vargen.acceleration.autotune.tuner import WindowTuner
 from vargen.engine.step import Setup
+from vargen.runtime.tuning import CPU_WINDOWS, Tuning
+from vargen.runtime.window_tuner import WindowTuner
 
 MACHINES = {
     "bound by memory": lambda inputs: 1 + 0.01 * inputs,
@@ -30,21 +30,20 @@ def simulate(cost, images=1, disturb=lambda step: 1, steps=600, skip=0):
         setup=Setup(pipe.network, pipe.model.layout(), pipe.model.defaults, images, 1),
         engine=SimpleNamespace(branches=2, backend=pipe.network.backend),
         device=pipe.device,
-        step_seconds=0.0,
         steps=torch.zeros(1),
         settled=torch.zeros(1, 8 * images * steps),
         running=torch.ones(images, dtype=torch.bool),
     )
-    tuning, chance, windows = Tuning(decoder, KERNEL_WINDOWS), random.Random(0), []
-    count = 0
+    tuning, chance, windows = Tuning(decoder, "exact"), random.Random(0), []
+    count = seconds = 0
     for step in range(steps):
-        windows.append(window := tuning.next_window())
-        decoder.step_seconds = cost(images * window) * disturb(step) * chance.uniform(1, 1.1)
+        windows.append(window := tuning.next_window(seconds))
+        seconds = cost(images * window) * disturb(step) * chance.uniform(1, 1.1)
         decoder.steps += images
         count += int(images * gain(window) + chance.random())
         decoder.settled[0, :count] = 1
     rate = sum(map(gain, windows[skip:])) / sum(cost(images * w) for w in windows[skip:])
-    return rate / max(gain(w) / cost(images * w) for w in KERNEL_WINDOWS), windows
+    return rate / max(gain(w) / cost(images * w) for w in CPU_WINDOWS), windows
 
 
 @pytest.mark.parametrize("images", [1, 8])

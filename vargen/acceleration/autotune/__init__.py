@@ -1,1 +1,0 @@
-"""The window of `exact`, chosen for the machine."""

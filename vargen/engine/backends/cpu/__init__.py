@@ -1,0 +1,1 @@
+"""The CPU back end: the C kernel, and all that binds a step to it."""

@@ -1,0 +1,1 @@
+"""The Triton back end. Only `verdicts` can be imported without Triton."""
