@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
-from vargen.acceleration import RejectionSampling
+from vargen import VargenPipeline
 from vargen.benchmark.acceptance import summarise, trials
 
 
@@ -32,8 +33,15 @@ def test_a_known_rate_is_recovered_at_every_depth():
     [("sjd:window=5", 4), ("mc-sjd:window=9,branches=3", 4), ("zip-jacobi:lag=3,window=4", 3)],
 )
 def test_a_rule_that_accepts_all_has_no_rejection(mini, monkeypatch, method, depth):
-    monkeypatch.setattr(RejectionSampling, "chance", lambda _, trial: trial.p_draft * 0 + 2)
-    monkeypatch.setattr(RejectionSampling, "is_relaxed", True)
+    operations = type(mini.network.operations)
+    verify = operations.verify
+
+    def accept_all(self, tested, drafts, rank, _, *rest):
+        guesses_too = drafts._replace(drawn=drafts.offered[..., 0])
+        return verify(self, tested, guesses_too, rank, torch.full(drafts.drawn.shape, 2.0), *rest)
+
+    monkeypatch.setattr(operations, "verify", accept_all)
+    mini = VargenPipeline(mini.model, device="cpu")  # with no step that was recorded earlier
     (result,) = mini.stream("fox", method=method, seed=0, output_type="tokens")
     assert result.stats.draft_depth == depth
     one = trials(result.settled.numpy(), depth, by_row=result.stats.window is None)

@@ -117,7 +117,7 @@ def test_llamagen_with_its_padding_slots(tmp_path):
     assert_dynamic_tree(decoder, arrays)
 
     pipe.model.tokenizer = Toy(vocab=96).tokenizer
-    decoder, _ = at_the_root(pipe, f"lantern++:draft={draft}", *given)
+    decoder, _ = at_the_root(pipe, f"lantern++:window=paper,draft={draft}", *given)
     tree = decoder.tree
     ahead = decoder.count + tree.nodes[: tree.spine]
     proposal = decoder.drafts.propose(ahead, SharedNoise(decoder.noise, ahead))
@@ -154,7 +154,7 @@ def test_lumina(tmp_path):
     expected = torch.stack((arrays["draft_hidden_cond"][8:], arrays["draft_hidden_uncond"][2:]))
     torch.testing.assert_close(by_branch(states), expected, rtol=0, atol=1e-4)
     assert_logits(decoder, states, arrays["draft_logits"][2:])
-    assert decoder.draft_depth(0) == 6
+    assert decoder.draft_depth == 6
     assert_dynamic_tree(decoder, arrays)
 
 
