@@ -1,6 +1,6 @@
 """Measures what `vargen serve` costs over the Python API, on loopback.
 
-    python scripts/bench_server.py [--model mini] [--only throughput latency memory]
+    python scripts/bench_server.py [--model mini] [--only throughput latency sharing memory evictions]
 
 Python and the server take turns on the same prompts and seeds. The clients are threads of this
 process, so their work comes out of the same cores.
@@ -27,7 +27,7 @@ import psutil
 
 from vargen import VargenPipeline
 
-PARTS = ("throughput", "latency", "memory")
+PARTS = ("throughput", "latency", "sharing", "memory", "evictions")
 
 
 class Server:
@@ -115,6 +115,37 @@ def latency(pipe: VargenPipeline, server: Server, options: argparse.Namespace) -
     }
 
 
+def sharing(pipe: VargenPipeline, server: Server, options: argparse.Namespace) -> object:
+    """Milliseconds for a request alone, and while another client's costly images are drawn."""
+    alone: list[float] = []
+    beside: list[float] = []
+    with ThreadPoolExecutor(1) as other:
+        for body in requests(pipe, options.rounds + 1):
+            alone += [1000 * seconds(partial(server.post, body)) for _ in range(3)]
+            costly = other.submit(server.draw, [body | {"method": options.costly}])
+            time.sleep(0.05)
+            while not costly.done():
+                beside.append(1000 * seconds(partial(server.post, body)))
+            costly.result()
+    usual = statistics.median(alone)
+    return {
+        "alone_ms": spread(alone),
+        "beside_ms": spread(beside),
+        "ratio": spread([taken / usual for taken in beside]),
+        "worst_ratio": round(max(beside) / usual, 2),
+    }
+
+
+def evictions(pipe: VargenPipeline, server: Server, options: argparse.Namespace) -> object:
+    """The server's resident megabytes over 100 requests that each need a new scheduler."""
+    sizes = {}
+    for k, body in enumerate(requests(pipe, 100), 1):
+        server.draw([body | {"method": f"lantern:k={k}"}])
+        if k % 10 == 0:
+            sizes[k] = round(server.process.memory_info().rss / 1e6, 1)
+    return {"resident_mb": sizes}
+
+
 def memory(pipe: VargenPipeline, server: Server, options: argparse.Namespace) -> object:
     """The server's resident megabytes after each tenth of the requests.
 
@@ -138,6 +169,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="mini")
     parser.add_argument("--method", help="By default the model's.")
+    parser.add_argument("--costly", default="lantern++:window=58", help="The other's method.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--images", type=int, default=64, help="In a round of throughput.")
@@ -147,6 +179,6 @@ if __name__ == "__main__":
     given = parser.parse_args()
     pipeline = VargenPipeline.from_pretrained(given.model)
     with serving(given) as running:
-        for measure in (throughput, latency, memory):
+        for measure in (throughput, latency, sharing, memory, evictions):
             if measure.__name__ in given.only:
                 print(json.dumps({measure.__name__: measure(pipeline, running, given)}), flush=True)

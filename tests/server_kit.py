@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import subprocess
 import sys
 import threading
@@ -27,12 +28,15 @@ def connect(url):
 
 
 @contextmanager
-def server_process(log, *arguments):
+def server_process(log, *arguments, **variables):
     """`vargen serve` as users run it."""
     command = [sys.executable, "-m", "vargen", "serve", "--port", "0", "--device", "cpu"]
+    env = os.environ | {name: str(value) for name, value in variables.items()}
     with (
         log.open("w") as errors,
-        subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, stderr=errors) as running,
+        subprocess.Popen(
+            [*command, *arguments], stdout=subprocess.PIPE, stderr=errors, env=env
+        ) as running,
     ):
         try:
             url = running.stdout.readline().decode().strip()

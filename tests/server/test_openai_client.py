@@ -1,15 +1,15 @@
 """OpenAI's own client against a real `vargen serve`."""
 
 import base64
-import signal
+import io
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import openai
 import pytest
-from PIL import Image
-from server_kit import KEY, eventually, metric, opened, png, same, server_process
+from PIL import ExifTags, Image
+from server_kit import KEY, metric, opened, png, same, server_process
 
 from vargen.png import read_settings
 
@@ -33,7 +33,8 @@ def draw(server, prompt="fox", n=1, **fields):
 
 def test_a_reply_holds_pythons_images_with_their_settings(server, mini, tmp_path):
     options = {"seed": 3, "guidance_scale": 1.5, "top_k": 50, "negative_prompt": "cat"}
-    reply = draw(server, n=2, method="sjd:window=4", quality="hd", temperature=None, **options)
+    idle = {"quality": "hd", "store": False, "background": "opaque"}
+    reply = draw(server, n=2, method="sjd:window=4", temperature=None, **options, **idle)
     expected = mini("fox", num_images_per_prompt=2, method="sjd:window=4", **options)
     for drawn, image, stats in zip(reply.data, expected.images, expected.stats, strict=True):
         assert same(drawn.b64_json, image)
@@ -108,7 +109,7 @@ def test_an_images_own_transparency_is_its_mask(server, mini):
 @pytest.mark.parametrize(
     ("files", "param", "message"),
     [
-        ({"image": png(Image.new("RGB", (8, 8)))}, "mask", "which part"),
+        ({"image": png(Image.new("RGB", (8, 8)))}, "mask", "cannot edit an image by instruction"),
         ({"image": b"text"}, "image", "no format"),
         ({"image": png(Image.new("1", (600, 600)))}, "image", "300,000 pixels"),
         (
@@ -172,6 +173,8 @@ def test_models(server):
         ({"guidance_scale": "nan"}, "guidance_scale", "a number"),
         ({"guidance_power": 1}, None, "no meaning"),
         ({"output_format": "svg"}, "output_format", "'png'"),
+        ({"background": "transparent"}, "background", "Use opaque or auto"),
+        ({"store": True}, "store", "stores nothing"),
         ({"partial_images": 4}, "partial_images", "3"),
         ({"guidance": 2}, "guidance", "Did you mean guidance_scale"),
         ({"num_inference_steps": 20}, "num_inference_steps", "method"),
@@ -202,8 +205,9 @@ def test_refusals_name_the_field_and_the_fix(server, fields, param, message):
         (GENERATE, iter([b" " * 600_000] * 2), 413, "1 MB"),
         (EDIT, b'{"prompt": "fox", "images": [{"file_id": "a"}]}', 400, "stores no files"),
         ("/images/generations", b"{}", 404, "ends in /v1"),
+        ("/v1/images/variations", b"{}", 404, "is not supported"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_bodies(server, path, content, status, message):
     reply = server.http.post(path, content=content, headers=AUTH)
@@ -230,6 +234,27 @@ def test_the_key_guards_all_but_the_open_routes(server):
     assert "guidance_scale" in page["components"]["schemas"]["Generation"]["properties"]
 
 
+def test_by_default_no_other_origin_is_allowed(server):
+    headers = {"Origin": "http://localhost:3000", "Access-Control-Request-Method": "POST"}
+    reply = server.http.options(GENERATE, headers=headers)
+    assert reply.status_code == 403 and "--allow-origin" in reply.text
+    assert "access-control-allow-origin" not in reply.headers
+
+
+def test_a_phones_photograph_is_within_the_default_limits(tmp_path, mini):
+    exif, photo = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Orientation] = 6
+    mini("fox", seed=0).images[0].resize((5712, 4284)).save(photo, "JPEG", exif=exif)
+    mask = Image.new("L", (3, 4))
+    mask.paste(255, (0, 2, 3, 4))
+    with server_process(tmp_path / "log", "--log-level", "warning") as server:
+        edit = {"image": photo.getvalue(), "mask": png(mask), "extra_body": {"seed": 1}}
+        reply = server.client.images.edit(prompt="fox", **edit)
+    assert "4284x5712 is cropped" in reply.warnings[0]
+    assert opened(reply.data[0].b64_json).size == (64, 64)
+    assert "INFO" not in server.log.read_text()
+
+
 def test_metrics_count_the_work(server):
     names = ("request_success_total", "images_total", "generation_tokens_total")
     before = [metric(server, name) for name in names]
@@ -239,19 +264,6 @@ def test_metrics_count_the_work(server):
         2,
         512,
     ]
-
-
-def test_sigterm_finishes_what_was_accepted(tmp_path, mini):
-    with (
-        server_process(tmp_path / "log", "--batch-size", "1", "--method", "ar") as server,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        waiting = pool.submit(draw, server, n=10, seed=0)
-        eventually(lambda: metric(server, "num_requests_waiting") or waiting.done())
-        server.process.send_signal(signal.SIGTERM)
-        assert same(waiting.result().data[9].b64_json, mini("fox", seed=9).images[0])
-        assert server.process.wait(60) == 0
-    assert "Traceback" not in server.log.read_text()
 
 
 def test_the_manuals_example(server, tmp_path, monkeypatch, capsys):

@@ -120,6 +120,10 @@ def test_only_a_drafter_that_was_loaded_can_be_named(mini):
         (("-m", "mini", "-m", "mini"), "once"),
         (("-m", "mini", "-m", "mini-lpd", "--size", 64), "one checkpoint"),
         (("--method", "code"), "does not suit"),
+        (("--device", "cpu", "--device=cpu"), "--device is given twice"),
+        (("--log-level", "loud"), "Unknown log level"),
+        (("--allow-origin", "example.com"), "is no origin"),
+        (("--allow-origin", "https://example.com/page"), "is no origin"),
         (("--batch-size", 0), "batch_size"),
     ],
 )

@@ -63,7 +63,9 @@ def _root(
     plugin: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="FILE_OR_MODULE", help="Load your own methods first. It may be repeated."
+            metavar="FILE_OR_MODULE",
+            envvar="VARGEN_PLUGIN",
+            help="Load your own methods first. It may be repeated.",
         ),
     ] = None,
 ) -> None:

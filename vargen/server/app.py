@@ -74,12 +74,12 @@ def _add_image_routes(app: FastAPI, service: ApiService) -> None:
     @app.post("/v1/images/edits", response_model=schemas.Images)
     async def edit(http: Request) -> Response:
         """Redraw a part of an image. A raster model sees only what lies above and to the left."""
-        service.worker.check_room()  # before the body is read
-        given, image, mask = await bodies.read_edit(http)
-        request, native, size = service.read(given)
-        most = service.limits.max_pixels or UPLOAD_PIXELS
-        work = partial(with_uploads, request, image, mask, given.image_task, native, most)
-        return Reply(service, given, await service.run_large(work), native, size)
+        with service.uploading():
+            given, image, mask = await bodies.read_edit(http)
+            request, native, size = service.read(given)
+            most = service.limits.max_pixels or UPLOAD_PIXELS
+            work = partial(with_uploads, request, image, mask, given.image_task, native, most)
+            return Reply(service, given, await service.run_large(work), native, size)
 
 
 def _add_other_routes(app: FastAPI, service: ApiService) -> None:

@@ -6,7 +6,8 @@ import asyncio
 import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
@@ -44,7 +45,7 @@ class ApiService(Service):
         super().__init__(*arguments, **options)
         self.metrics = Metrics(self.models, self.worker.load)
         self.stopping, self.unanswered, self.image_seconds = False, 0, 1.0
-        self._large = asyncio.Semaphore(MAX_LARGE)
+        self._large, self._uploads = asyncio.Semaphore(MAX_LARGE), 0
         self.warm_up()
 
     def model(self, name: object) -> ServedModel:
@@ -70,6 +71,16 @@ class ApiService(Service):
             request.options.update(width=native[0], height=native[1])
         notes = ("Drawn at {}x{} and resized to {}x{}.".format(*native, *size),)
         return replace(request, notes=notes * (native != size)), native, size
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """An upload takes memory before it joins the queue, so it needs room before it is read."""
+        self.worker.check_room(self._uploads + 1)
+        self._uploads += 1
+        try:
+            yield
+        finally:
+            self._uploads -= 1
 
     async def run_large(self, work: Callable[[], T]) -> T:
         """Work on a large image, away from the event loop and the worker."""
