@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from vargen.acceleration import Method
 from vargen.checkpoints.access import Access
-from vargen.checkpoints.lora import Adapter, read_adapter
+from vargen.checkpoints.lora import NO_ADAPTER, Adapter, read_adapter
 from vargen.engine.backends.choice import device_for
 from vargen.engine.graphs import Execution
 from vargen.engine.loaded_model import LoadedModel, check_fits, choose_precision
@@ -107,7 +107,8 @@ class VargenPipeline:
             compile: Fuse each step's small operations with `torch.compile`. Slow to start.
             cuda_graphs: On CUDA, replay each step as a graph. False runs it eagerly.
             arithmetic: To draw a stored picture again, the one that its settings name.
-            lora, lora_scale: See `load_lora_weights`.
+            lora, lora_scale: See `load_lora_weights`. `none` passes over an adapter that lies
+                beside the weights.
             dtype, torch_dtype: The precision, as transformers and diffusers name it.
             revision to local_files_only: How the hub is asked, as in those libraries.
         """
@@ -119,8 +120,9 @@ class VargenPipeline:
         precision = name_precision(precision, dtype, torch_dtype) or "auto"
         likely = device_for(device, precision, backend)  # only a small model may go elsewhere
         resolved = choose_precision(precision, likely, backend)
-        access, adapter = Access(revision, cache_dir, token, local_files_only), None
-        if lora is not None:  # before the model's download
+        access = Access(revision, cache_dir, token, local_files_only)
+        adapter: Adapter | Literal[False] | None = False if lora == NO_ADAPTER else None
+        if lora is not None and lora != NO_ADAPTER:  # before the model's download
             scale = 1.0 if lora_scale is None else lora_scale
             adapter = read_adapter(lora, scale, access=replace(access, revision=None))
         model = load_model(

@@ -9,7 +9,7 @@ from family_kit import save_case, save_small_vq, save_text_tokenizer, stand_in_h
 from huggingface_hub import file_download
 from small_families import LUMINA_WORDS, save_lumina
 
-from vargen import VargenError, VargenPipeline, VargenWarning
+from vargen import VargenError, VargenPipeline
 from vargen.checkpoints.access import Access
 from vargen.checkpoints.sources import Folder
 from vargen.models.catalog import MINI_FOLDER
@@ -55,8 +55,7 @@ def test_a_revision_is_that_of_one_repository():
     folder = Folder("a/b", Access("v1", "cache", "token"))
     assert folder.other("a/b") == folder
     assert folder.other("c/d").access == Access(None, "cache", "token")
-    with pytest.warns(VargenWarning, match="not on the hub"):
-        assert load_model("mini", access=Access("v1")).opened_with["revision"] is None
+    assert load_model("mini", access=Access("v1")).opened_with["revision"] is None
 
 
 def test_a_published_file_comes_from_the_models_revision_if_that_holds_it(hub):
@@ -86,10 +85,10 @@ def test_a_hub_models_memory_is_checked_before_its_weights_are_fetched(hub, tmp_
     assert all(name.endswith(".json") for name in hub.downloads())
 
 
-def test_an_adapter_beside_weights_on_the_hub_is_mentioned_offline_too(hub):
+def test_an_adapter_beside_weights_on_the_hub_is_refused_offline_too(hub):
     hub.repos["some/mini"]["adapter_config.json"] = b"{}"
     for _ in range(2):
-        with pytest.warns(VargenWarning, match="LoRA adapter lies beside"):
+        with pytest.raises(VargenError, match="LoRA adapter lies beside"):
             load_model("some/mini")
         hub.stop()
 
@@ -99,7 +98,14 @@ def test_a_fine_tunes_own_tokenizer_on_the_hub_is_used(hub, tmp_path):
     save_case("llamagen_c2i_tiny", folder / "tuned_256.pt")
     save_small_vq(folder / "vq_ds16_c2i.pt")
     hub.publish("some/tuned", folder)
-    assert len(load_model("some/tuned/tuned_256.pt", heads=2).tokenizer.code_vectors()) == 256
+    model = load_model("some/tuned/tuned_256.pt", heads=2)
+    hub.repos["FoundationVision/LlamaGen"] = hub.repos["some/tuned"]
+    Folder("FoundationVision/LlamaGen").file("vq_ds16_c2i.pt")  # no stand-in, though it is at hand
+    hub.refusals["some/tuned"] = (403, None)
+    with pytest.raises(VargenError, match=r"whether .* has its own vq_ds16_c2i"):
+        model.load_tokenizer()
+    hub.refusals.clear()
+    assert len(model.tokenizer.code_vectors()) == 256
 
 
 @pytest.mark.parametrize("symlinks", [True, False])

@@ -10,7 +10,7 @@ from family_kit import assert_every_method_runs, edit_config, save_text_tokenize
 from support import branch_logits
 from transformers import JanusConfig, JanusForConditionalGeneration
 
-from vargen import VargenError, VargenPipeline, VargenWarning
+from vargen import VargenError, VargenPipeline
 from vargen.checkpoints.sources import Folder
 from vargen.doctor.reference import transformers_logits
 from vargen.models.loading import load_model
@@ -216,7 +216,7 @@ def test_a_failed_fetch_of_the_special_tokens_map_is_noticed(folders, monkeypatc
             load_model("some/janus")
         hub.refusals.clear()
         for _ in range(2):  # that there is no such file is remembered
-            with pytest.warns(VargenWarning, match="roles are spelled out"):
+            with pytest.raises(VargenError, match="Copy special_tokens_map"):
                 load_model("some/janus")
             hub.stop()
 

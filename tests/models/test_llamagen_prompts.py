@@ -111,15 +111,6 @@ def test_the_named_t5_file_is_loaded_and_not_its_neighbour(tmp_path):
     torch.testing.assert_close(encoder.features([5, 9, 1]), expected)
 
 
-def test_an_adapter_beside_the_t5_is_mentioned(tmp_path):
-    save_t5(tmp_path)
-    (tmp_path / "adapter_config.json").write_text("{}")
-    (tmp_path / "model").mkdir()
-    path = save_case("llamagen_t2i_tiny", tmp_path / "model" / "t2i.pt")
-    with pytest.warns(VargenWarning, match="LoRA adapter lies beside the text encoder"):
-        load_model(path, size=80, heads=2, text_encoder=tmp_path)
-
-
 @pytest.mark.hub
 def test_the_real_t5_gives_the_official_features(tmp_path):
     from transformers import AutoTokenizer, T5EncoderModel

@@ -1,18 +1,18 @@
 """LoRA adapters, against PEFT itself."""
 
 import copy
-import json
-import warnings
+import itertools
 
 import peft
 import pytest
 import torch
-from family_kit import save_adapter, save_text_tokenizer
-from safetensors.torch import load_file
+from family_kit import case_weights, save_adapter, save_text_tokenizer
+from safetensors.torch import load_file, save_file
 from small_families import save_family
 from test_janus import SPECIAL, folders, oracle  # noqa: F401 (fixtures)
+from torch import nn
 
-from vargen import VargenError, VargenWarning
+from vargen import VargenError
 from vargen.checkpoints import lora
 from vargen.checkpoints.lora import read_adapter
 from vargen.models.adapters import adapted
@@ -48,6 +48,7 @@ def assert_same_model(ours, theirs):
         {"target_modules": "all-linear"},  # with the vision tower, which drawing does not use
         {"target_modules": ["q_proj", "embed_tokens", "generation_embeddings"], "use_rslora": True},
         {"target_modules": ["k_proj", "down_proj"], "use_dora": True},
+        {"target_modules": ["embed_tokens", "generation_embeddings"], "use_dora": True},
         {
             "target_modules": ["q_proj", "v_proj"],
             "rank_pattern": {"q_proj": 2},
@@ -57,7 +58,7 @@ def assert_same_model(ours, theirs):
         {"target_modules": ["vision_head", "conv_out"], "lora_bias": True},
         {"target_modules": ["vision_head"], "bias": "all"},
     ],
-    ids=["all", "embeddings", "dora", "patterns", "convolution", "biases"],
+    ids=["all", "embeddings", "dora", "dora-tables", "patterns", "convolution", "biases"],
 )
 def test_merging_gives_the_model_that_peft_merges(oracle, folders, tmp_path, monkeypatch, config):  # noqa: F811
     monkeypatch.setattr(lora, "BLOCK", 200)
@@ -73,25 +74,58 @@ def test_merging_gives_the_model_that_peft_merges(oracle, folders, tmp_path, mon
     assert_same_model(adapted(ours, None), base)
 
 
-def test_a_pattern_that_sorted_keys_put_behind_a_wider_one_is_mentioned(oracle, folders, tmp_path):  # noqa: F811
-    base, path = load_model(folders["transformers"]), tmp_path / "adapter_config.json"
-    patterns = {"layers.0.mlp.down_proj": 32, "down_proj": 8}
-    train(copy.deepcopy(oracle), tmp_path, target_modules=["down_proj"], alpha_pattern=patterns)
+@pytest.mark.parametrize("saved_by_peft", [True, False])
+def test_a_module_with_a_buffer_can_be_trained_whole(tmp_path, saved_by_peft):
+    weights, network = case_weights("llamagen_t2i_tiny"), torch.nn.Module()
+    for key, tensor in weights.items():  # a module under each of LlamaGen's names
+        node, (*names, last) = network, key.split(".")
+        for name in names:
+            if not hasattr(node, name):
+                linear = name == names[-1] and last == "weight" and tensor.ndim == 2
+                sizes = tensor.shape[::-1]
+                node.add_module(name, nn.Linear(*sizes, bias=False) if linear else nn.Module())
+            node = getattr(node, name)
+        if last == "weight":
+            node.weight = nn.Parameter(tensor.clone())
+        else:
+            node.register_buffer(last, tensor + 1)
+    tuned = train(network, tmp_path, target_modules=["wo"], modules_to_save=["cls_embedding"])
+    if not saved_by_peft:
+        save_file(tuned.state_dict(), tmp_path / lora.WEIGHTS[0])
+    torch.save(weights, path := tmp_path / "t2i.pt")
+    ours = load_model(path, size=80, heads=2, adapter=read_adapter(tmp_path))
+    torch.testing.assert_close(dict(ours.checkpoint), tuned.merge_and_unload().state_dict())
 
-    def load(*pairs):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"alpha_pattern": dict(pairs)}))
-        adapted(base, read_adapter(tmp_path))
 
-    with warnings.catch_warnings(action="error"):
-        load(*patterns.items())
-        load(("0.mlp.down_proj", 32), ("down_proj", 8), ("up_proj", 4))  # sorted, to no harm
-        load(("down_proj", 8), ("layers.0.mlp.down_proj", 8))
-        load(("down_proj", 8), ("0.mlp.down_proj", 32))  # as it was written, and so trained
-    with pytest.warns(VargenWarning, match="alpha_pattern.*layers.0.mlp.down_proj"):
-        load(*sorted(patterns.items()))
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": ["q_proj"]},
+        {"target_modules": ["q_proj", "embed_tokens"], "use_dora": True},
+        {
+            "target_modules": ["vision_head"],
+            "bias": "all",
+            "modules_to_save": ["generation_aligner"],
+        },
+    ],
+)
+def test_an_adapter_that_was_never_trained_is_refused(oracle, folders, tmp_path, config):  # noqa: F811
+    peft.get_peft_model(copy.deepcopy(oracle), peft.LoraConfig(**config)).save_pretrained(tmp_path)
+    with pytest.raises(VargenError, match="changes nothing"):
+        load_model(folders["transformers"], adapter=read_adapter(tmp_path))
 
 
-def test_layers_that_were_trained_whole_and_saved_apart_are_mentioned(oracle, folders, tmp_path):  # noqa: F811
+def test_an_empty_adapter_is_refused_and_a_scale_of_zero_is_not(tmp_path):
+    save_adapter(tmp_path, "layers.0.out", (192, 192))
+    load_model("mini", adapter=read_adapter(tmp_path, scale=0))
+    flat = {key: torch.zeros(0) for key in load_file(tmp_path / lora.WEIGHTS[0])}
+    for tensors, name in itertools.product(({}, flat), lora.WEIGHTS):
+        (torch.save if name.endswith("bin") else save_file)(tensors, tmp_path / name)
+        with pytest.raises(VargenError, match=r"is empty|an empty one"):
+            read_adapter(tmp_path / name)
+
+
+def test_layers_that_were_trained_whole_and_saved_apart_are_refused(oracle, folders, tmp_path):  # noqa: F811
     tuned = train(copy.deepcopy(oracle), tmp_path, target_modules=["q_proj"])
     base = load_model(folders["transformers"])
 
@@ -100,10 +134,9 @@ def test_layers_that_were_trained_whole_and_saved_apart_are_mentioned(oracle, fo
         torch.save(apart, tmp_path / "non_lora_trainables.bin")
         adapted(base, read_adapter(tmp_path))
 
-    with warnings.catch_warnings(action="error"):
-        load("no layer")
-        load(".aligner.")  # of the vision tower, which drawing does not use
-    with pytest.warns(VargenWarning, match="non_lora_trainables.bin.*generation_head"):
+    load("no layer")
+    load(".aligner.")  # of the vision tower, which drawing does not use
+    with pytest.raises(VargenError, match=r"non_lora_trainables.bin.*generation_head"):
         load("generation_head")
 
 

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from family_kit import save_small_vq
+from family_kit import edit_config, save_adapter, save_small_vq, stand_in_hub
 from safetensors.torch import load_file, save_file
 from small_families import save_lumina
 
 from vargen import VargenError, VargenPipeline, VargenWarning
+from vargen.data.images import read_image
 from vargen.models.catalog import MINI_FOLDER
 from vargen.models.loading import load_model
 
@@ -214,29 +215,19 @@ def test_a_shard_stands_for_its_own_index_and_a_stale_index_loses(tmp_path):
         load_model(folder / "words.safetensors")
 
 
-def test_shards_that_were_saved_beside_a_whole_file_are_mentioned(tmp_path):
-    folder, shard = tmp_path / "model-512", "model-00001-of-00001.safetensors"
-    folder.mkdir()
-    save_lumina(folder, 1)
-    base = load_file(folder / "model.safetensors")
-    save_file({key: x * 2 for key, x in base.items()}, folder / shard)
-    index = folder / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": dict.fromkeys(base, shard)}))
-    with pytest.warns(VargenWarning, match=r"not the shards.*name .*index\.json"):
-        assert [file.name for file in load_model(folder).weight_files] == ["model.safetensors"]
-    assert [file.name for file in load_model(index).weight_files] == [shard]
-    (folder / shard).unlink()  # as transformers leaves it after saving one file
-    assert [file.name for file in load_model(folder).weight_files] == ["model.safetensors"]
-
-
-def test_weights_that_only_the_config_names_are_mentioned(tmp_path):
+def test_the_weights_that_the_config_names_are_loaded(tmp_path, monkeypatch):
     (folder := tmp_path / "model-512").mkdir()
     save_lumina(folder, 1)
-    config = json.loads((folder / "config.json").read_text())
-    named = config | {"transformers_weights": "tuned.safetensors"}
-    (folder / "config.json").write_text(json.dumps(named))
-    with pytest.warns(VargenWarning, match=r"not 'tuned\.safetensors'"):
+    tuned = {key: x * 2 for key, x in load_model(folder).checkpoint.items()}
+    edit_config(folder, lambda config: config.update(transformers_weights="tuned.safetensors"))
+    with pytest.raises(VargenError, match=r"lacks 'tuned\.safetensors'"):
         load_model(folder)
+    base = load_file(folder / "model.safetensors")
+    save_file({key: x * 2 for key, x in base.items()}, folder / "tuned.safetensors")
+    same(load_model(folder), tuned)
+    with stand_in_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish("some/lumina-512", folder)
+        same(load_model("some/lumina-512"), tuned)
 
 
 @pytest.mark.parametrize("name", ["Janus-Pro-1B", "deepseek-ai/Janus-Pro-1B"])
@@ -250,37 +241,47 @@ def test_a_local_copy_beats_the_hub_id_that_it_is_named_after(tmp_path, monkeypa
         load_model("mini")
 
 
-def test_an_adapter_is_mentioned_and_never_taken_for_a_model(tmp_path):
+def test_an_adapter_is_never_taken_for_a_model(tmp_path):
     folder = shutil.copytree(MINI_FOLDER, tmp_path / "model")
     for place in (folder, tmp_path):
         (place / "adapter_config.json").write_text("{}")
         save_file({"a.lora_A.weight": torch.ones(1)}, place / "adapter_model.safetensors")
-    with pytest.warns(VargenWarning, match="LoRA adapter lies beside"):
-        load_model(folder)
     for source in (tmp_path, folder / "adapter_model.safetensors"):
         with pytest.raises(VargenError, match="is a LoRA adapter, not a model"):
             load_model(source)
 
 
-@pytest.mark.parametrize(
-    "name", ["adapter_model.bin", "pytorch_lora_weights.safetensors", "Sketch-LoRA.safetensors"]
-)
-def test_an_adapter_with_no_config_is_mentioned(opened, tmp_path, name):
+def test_an_adapter_beside_the_weights_is_applied_or_passed_over_only_when_asked(vargen):
+    save_adapter(Path(shutil.copytree(MINI_FOLDER, "tuned")), "layers.0.out", (192, 192))
+    draw = ("generate", "fox", "--seed", 0, "-m", "tuned")
+    assert "--lora none" in " ".join(vargen(*draw, status=2).err.split())
+    vargen(*draw, "--lora", "tuned", "-o", "with.png")
+    vargen(*draw, "--lora", "none", "-o", "without.png")
+    vargen(*draw[:-2], "-o", "base.png")
+    assert read_image("with.png") != read_image("without.png")
+    assert read_image("without.png").tobytes() == read_image("base.png").tobytes()
+    vargen("generate", "--from", "without.png", "-o", "again.png")
+    assert Path("again.png").read_bytes() == Path("without.png").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["adapter_model.bin", "pytorch_lora_weights.safetensors"])
+def test_an_adapter_with_no_config_beside_the_weights_is_refused(opened, tmp_path, name):
     (tmp_path / name).touch()
-    with pytest.warns(VargenWarning, match=f"LoRA adapter lies beside.*{name}"):
+    with pytest.raises(VargenError, match=f"LoRA adapter lies beside.*{name}"):
         opened({"model": PLAIN})
+    same(opened({"model": PLAIN}, adapter=False), PLAIN)
 
 
-@pytest.mark.filterwarnings("error::vargen.VargenWarning")
-@pytest.mark.parametrize("name", ["flora.pt", "lora_merged.pt"])
-def test_a_name_may_resemble_an_adapters(opened, tmp_path, name):
-    (tmp_path / name).touch()
-    opened({"model": PLAIN})
-
-
-def test_an_adapter_inside_a_trainers_file_is_mentioned(opened):
-    with pytest.warns(VargenWarning, match=r"LoRA adapter \(in 'tuning'\)"):
+def test_an_adapter_inside_a_trainers_file_is_refused(opened):
+    with pytest.raises(VargenError, match=r"never merged.*output.lora_A"):
         opened({"model": PLAIN, "tuning": {"output.lora_A.weight": torch.ones(1)}})
+
+
+def test_a_tokenizer_with_more_codes_than_the_model_is_refused(opened, tmp_path):
+    vq = save_small_vq(tmp_path / "vq_ds16_c2i.pt", codes=512)
+    for options in ({}, {"tokenizer": vq}):
+        with pytest.raises(VargenError, match="has 512 codes"):
+            opened(PLAIN, **options).load_tokenizer()
 
 
 def test_two_models_in_a_named_file_of_a_folder_are_refused(tmp_path):
@@ -300,14 +301,14 @@ def test_an_index_decides_between_shards_that_both_hold_a_key(tmp_path):
     same(load_model(folder / "new.safetensors"), base | tuned)
 
 
-def test_a_recorded_tokenizer_that_is_not_the_one_used_is_mentioned(opened, tmp_path):
+def test_a_recorded_tokenizer_of_another_name_must_be_named(opened, tmp_path):
     def trained_with(path):
         return {"model": PLAIN, "args": argparse.Namespace(vq_ckpt=path)}
 
     vq = save_small_vq(tmp_path / "vq_ds16_c2i.pt")
     opened(trained_with("C:\\weights\\vq_ds16_c2i.pt")).load_tokenizer()
     assert opened(trained_with("runs/vq_birds.pt"), tokenizer=vq).tokenizer.scale == 16
-    with pytest.warns(VargenWarning, match=r"trained with .*vq_birds\.pt"):
+    with pytest.raises(VargenError, match=r"trained with .*vq_birds\.pt"):
         opened(trained_with("runs/vq_birds.pt")).load_tokenizer()
 
 
@@ -316,26 +317,26 @@ def test_a_stray_folder_does_not_shift_the_classes(opened, tmp_path, stray):
     for name in ("ant", "bee", stray):
         (tmp_path / "train" / name).mkdir(parents=True)
     assert opened(PLAIN, classes=tmp_path / "train").examples == ["ant", "bee"]
-    (tmp_path / "train" / stray / "a-checkpoint.png").touch()  # now torchvision counts it
-    with pytest.warns(VargenWarning, match=stray):
-        assert opened(PLAIN, classes=tmp_path / "train").examples == [stray, "ant", "bee"]
+    for name in ("ant", "bee", stray):
+        (tmp_path / "train" / name / "a.png").touch()  # now torchvision counts it
+    assert opened(PLAIN, classes=tmp_path / "train").examples == [stray, "ant", "bee"]
 
 
-def test_a_class_folder_without_pictures_is_mentioned(opened, tmp_path):
+def test_a_class_folder_without_pictures_is_refused(opened, tmp_path):
     for name in ("ant/1/a.JPEG", "logs/run.txt", "moth/a.png"):
         (file := tmp_path / "train" / name).parent.mkdir(parents=True)
         file.touch()
-    with pytest.warns(VargenWarning, match="classes: 'logs'"):
+    with pytest.raises(VargenError, match="no picture: 'logs'"):
         opened(PLAIN, classes=tmp_path / "train")
 
 
-@pytest.mark.parametrize(
-    "heading", ["class_name", "Labels", "# my birds", "Insects:", "Bird species", "common_name"]
-)
-def test_a_heading_does_not_shift_the_classes_unsaid(opened, tmp_path, heading):
-    (tmp_path / "classes.txt").write_text(f"{heading}\nant\nbee\n")
-    with pytest.warns(VargenWarning, match="class 0.*heading"):
+@pytest.mark.parametrize("names", [NAMES, NAMES[:2]])
+def test_a_heading_cannot_shift_the_classes(opened, tmp_path, names):
+    (tmp_path / "classes.txt").write_text("\n".join(["Birds", *names]))
+    with pytest.raises(VargenError, match=r"has 4 classes.*no heading"):
         opened(PLAIN, classes=tmp_path / "classes.txt")
+    (tmp_path / "classes.json").write_text(json.dumps(names))
+    assert opened(PLAIN, classes=tmp_path / "classes.json").examples == names
 
 
 def test_lightnings_ema_of_compiled_blocks_is_taken_whole(opened):
@@ -350,7 +351,7 @@ def test_lightnings_ema_of_compiled_blocks_is_taken_whole(opened):
 
 
 @pytest.mark.parametrize("key", ["best_model", "swa_model", "state_dict"])
-def test_a_second_generator_beside_the_usual_key_is_mentioned(opened, key):
-    with pytest.warns(VargenWarning, match=f"in model is used, and not the one in {key}"):
-        same(opened({"model": PLAIN, key: EMA}), PLAIN)
+def test_a_second_generator_beside_the_usual_key_is_refused(opened, key):
+    with pytest.raises(VargenError, match=rf"several places \(model, {key}\)"):
+        opened({"model": PLAIN, key: EMA})
     same(opened({"model": PLAIN, key: dict(PLAIN)}), PLAIN)  # one network under two keys

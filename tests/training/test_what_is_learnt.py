@@ -165,7 +165,7 @@ def test_the_files_of_two_runs_are_not_mixed_but_a_fine_tunes_fit(vargen, data):
 
 
 @pytest.mark.filterwarnings("error::vargen.VargenWarning")
-def test_a_snapshot_beside_the_words_of_a_later_step_is_mentioned(vargen, data):
+def test_a_snapshot_beside_the_words_of_a_later_step_is_refused(vargen, data):
     vargen("train", data, *TRAIN)
     snapshot = shutil.copy("model/model.safetensors", "model/early.safetensors")
     vargen("train", data, *TRAIN, "--decoder-steps", 9)  # the words stay
@@ -173,7 +173,7 @@ def test_a_snapshot_beside_the_words_of_a_later_step_is_mentioned(vargen, data):
     vargen("train", data, *TRAIN, "--decoder-steps", 9, "--steps", 5)
     vargen("train", data, "--from", "model", "--steps", 2, "-o", "child")
     assert load_model(shutil.copy("child/model.safetensors", "model/tuned.safetensors")).tokenizer
-    with pytest.warns(VargenWarning, match="words.safetensors.*another step"):
+    with pytest.raises(VargenError, match=r"words.safetensors.*another step"):
         load_model(snapshot)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -16,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from vargen.checkpoints.pickles import EMA, WRAPPERS
-from vargen.checkpoints.weight_files import Weight, index_file
-from vargen.utils.errors import VargenError, VargenWarning, quoted
+from vargen.checkpoints.shards import index_of, read_shards
+from vargen.checkpoints.weight_files import Weight
+from vargen.utils.errors import VargenError, quoted
 from vargen.utils.files import read_json
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -36,6 +36,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 # DDP, FSDP, torch.compile, checkpointing and Lightning leave these wherever they wrap a module.
 WRAPPER_NAMES = "module|_orig_mod|_(?:fsdp_wrapped|checkpoint_wrapped|forward|original)_module"
 _WRAPPER = re.compile(rf"(?<![^.])(?:{WRAPPER_NAMES})\.")
+_PEFT = re.compile(r"(?<![^.])(?:base_model\.model|base_layer)\.")
 # What trainers save beside a model, under the same suffixes.
 _NOT_A_MODEL = re.compile(
     r"(optim|optimi[sz]er|(lr_)?scheduler|(grad_)?scaler|sampler|rng_states?|random_states"
@@ -179,42 +180,19 @@ def _some(items: Sequence[str], count: int = 3) -> str:
     return ", ".join(items[:count]) + more
 
 
-def shard_names(index: Path, prefixes: tuple[str, ...] = ("",)) -> list[str]:
-    """The files in which a sharded checkpoint keeps the keys with these prefixes."""
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(
-        isinstance(name, str) and name == Path(name).name for name in shards.values()
-    ):
-        raise VargenError(f"{index} has no weight_map of files beside it. Download it again.")
-    return sorted({name for key, name in shards.items() if key.startswith(prefixes)})
-
-
-def open_checkpoint(path: Path, prefixes: tuple[str, ...] = ("",)) -> Checkpoint:
+def open_checkpoint(
+    path: Path, prefixes: tuple[str, ...] = ("",), adapter: bool = False
+) -> Checkpoint:
     """Open a safetensors file, a torch pickle, or a folder that holds one or its shards.
 
     Args:
         prefixes: Shards that hold no key with one of these need not be there.
+        adapter: Keep what PEFT adds to keys.
     """
-    file = _weights_in(path) if path.is_dir() else path
-    files = [file]
-    if file.match("*.index*.json"):
-        files = [file.with_name(name) for name in shard_names(file, prefixes)]
-        if missing := [shard.name for shard in files if not shard.exists()]:
-            raise VargenError(f"{file.parent} lacks {_some(missing)}. Finish the download.")
-    contents = [index_file(shard) for shard in files]
-    if not contents:
-        raise VargenError(f"{file} lists none of the weights that are needed. Download it again.")
-    parts = contents[0].parts
-    if len(contents) > 1:
-        listed, weights = read_json(file)["weight_map"], {}
-        for shard, one in zip(files, contents, strict=True):
-            for key, weight in next(iter(one.parts.values())).items():
-                if key not in weights or listed.get(key) == shard.name:  # two may hold it
-                    weights[key] = weight
-        parts = {"": weights}
+    contents, files = read_shards(_weights_in(path) if path.is_dir() else path, prefixes)
     opened = {
-        place: Checkpoint(str(path), _unwrapped(weights, path), files)
-        for place, weights in parts.items()
+        place: Checkpoint(str(path), _unwrapped(weights, path, adapter), files)
+        for place, weights in contents.parts.items()
     }
     main, first = next(iter(opened.items()))
     equals = [
@@ -225,7 +203,7 @@ def open_checkpoint(path: Path, prefixes: tuple[str, ...] = ("",)) -> Checkpoint
     if len(equals) > 1 and main not in ("", *WRAPPERS):
         raise several_places(str(path), "the same network", equals)
     whole = Checkpoint(str(path), first.weights, files)
-    whole.parts, whole.recorded = opened, contents[0].recorded
+    whole.parts, whole.recorded = opened, contents.recorded
     return whole
 
 
@@ -237,10 +215,11 @@ def several_places(source: str, what: str, places: Sequence[object]) -> VargenEr
     )
 
 
-def _unwrapped(weights: Mapping[str, Weight], path: Path) -> dict[str, Weight]:
+def _unwrapped(weights: Mapping[str, Weight], path: Path, adapter: bool) -> dict[str, Weight]:
     plain: dict[str, Weight] = {}
     for key, weight in weights.items():
-        if plain.setdefault(name := _WRAPPER.sub("", key), weight) != weight:
+        name = _WRAPPER.sub("", key if adapter else _PEFT.sub("", key))
+        if plain.setdefault(name, weight) != weight:
             raise VargenError(f"{path} holds {name} twice, once as {key}. Save only one model.")
     return plain
 
@@ -251,40 +230,34 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(file for file in files if not _NOT_A_MODEL.fullmatch(file.stem))
 
 
-def index_of(shard: Path) -> Path:
-    """The index that lists a file among its shards, or else that file."""
-    for index in sorted(shard.parent.glob("[!.]*.index*.json")):
-        with suppress(VargenError):  # some other program's file
-            if shard.name in shard_names(index):
-                return index
-    return shard
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Of its `weight_files`, one file that stands for each checkpoint."""
+    return list(dict.fromkeys(map(index_of, weight_files(folder))))
+
+
+def configured_weights(config: Path) -> str | None:
+    """The weights that a config.json names in place of the usual ones, as transformers reads it."""
+    with suppress(VargenError):  # a family that needs the config reports its faults
+        name = read_json(config).get("transformers_weights")
+        return Path(name).name if isinstance(name, str) else None
+    return None
 
 
 def _weights_in(folder: Path) -> Path:
+    if name := configured_weights(folder / "config.json"):
+        if not (folder / name).is_file():
+            raise VargenError(
+                f"{folder} lacks {quoted(name)}, which its config.json names as "
+                "transformers_weights. Copy that file there, or name another as the model."
+            )
+        return folder / name
     for name in WEIGHT_NAMES:
         if (folder / name).exists():
-            _mention_rivals(folder / name)
             return folder / name
-    files = weight_files(folder)
-    if len(files) != 1:
+    if len(files := checkpoints_in(folder)) != 1:
         held = _some([file.name for file in files]) or "no weights"
         raise VargenError(
             f"{folder} holds {held}. It needs model.safetensors or pytorch_model.bin, or the "
             "index of their shards. Finish the download, or name one file."
         )
     return files[0]
-
-
-def _mention_rivals(file: Path) -> None:
-    """Other weights that the folder may mean. Saving in shards leaves an old, whole file."""
-    with suppress(VargenError):  # a family that needs the config reports its faults
-        named = read_json(file.with_name("config.json")).get("transformers_weights")
-        if named and named != file.name:
-            message = f"{file} is used, and not {quoted(named)}, which config.json names."
-            warnings.warn(f"{message} For that, name it as the model.", VargenWarning, 4)
-    index = file.with_name(f"{file.name}.index.json")
-    with suppress(VargenError):  # there is no index, or it is some other program's file
-        shards = [file.with_name(name) for name in shard_names(index) if name != file.name]
-        if shards and all(map(Path.exists, shards)):
-            message = f"{file} is used, and not the shards beside it. For those, name {index}."
-            warnings.warn(message, VargenWarning, stacklevel=4)

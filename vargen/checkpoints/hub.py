@@ -29,8 +29,9 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import http_stream_backoff
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
-from vargen.checkpoints.checkpoint import WEIGHT_NAMES, shard_names
+from vargen.checkpoints.checkpoint import WEIGHT_NAMES
 from vargen.checkpoints.licences import LICENCES
+from vargen.checkpoints.shards import shard_names
 from vargen.utils.errors import VargenError, quoted
 from vargen.utils.files import format_bytes, user_path
 
@@ -73,15 +74,17 @@ def download_weights(
     beside: Sequence[str] = (),
     prefixes: tuple[str, ...] = ("",),
     access: Access = DEFAULT_ACCESS,
+    name: str | None = None,
 ) -> Path:
     """Fetch a model's weights in one format only, and return their folder.
 
     Args:
         beside: Other files to fetch.
         prefixes: Shards that hold no key with one of these are skipped.
+        name: The file or index, if it is not the first of `WEIGHT_NAMES` that the repository has.
     """
     held = (name for name in WEIGHT_NAMES if cached(repo, name, access))
-    name, shards = next(held, None) or _weights_name(repo, access), []
+    name, shards = name or next(held, None) or _weights_name(repo, access), []
     if name.endswith(".json"):
         shards = shard_names(download(repo, name, access=access) / name, prefixes)
     return download(repo, *beside, name, *shards, access=access)

@@ -7,10 +7,10 @@ import json
 import math
 import posixpath
 import re
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,16 @@ import torch
 from torch import Tensor
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
-from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint, weight_files
+from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from vargen.checkpoints.config_file import Settings
-from vargen.checkpoints.sources import Folder, locate
+from vargen.checkpoints.sources import locate
 from vargen.checkpoints.weight_files import InMemory, Weight
-from vargen.utils.errors import VargenError, VargenWarning, quoted, some
+from vargen.utils.errors import VargenError, quoted, some
 from vargen.utils.files import read_json
 from vargen.utils.sampling import check_number
 
 CONFIG = "adapter_config.json"
+NO_ADAPTER = "none"  # as `lora`
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # With diffusers' names, whose files carry no such config.
 ADAPTER_FILES = (*WEIGHTS, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
@@ -34,43 +35,81 @@ APART = "non_lora_trainables.bin"  # where LLaVA's trainer saves the layers that
 BLOCK = 2**22  # elements merged at a time, in float64
 # A layer, and which of its tensors. A state dict that PEFT did not save has the adapter's name too.
 _KEY = re.compile(
-    r"(?:base_model\.model\.)?(?P<layer>.+?)\.(?:lora_(?P<part>A|B|embedding_A|embedding_B"
-    r"|magnitude_vector)(?:\.default)?|base_layer|(?=weight$|bias$))\.?(?P<kind>weight|bias|)"
+    r"(?P<layer>.+?)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?"
+    r"\.?(?P<kind>weight|bias|)"
 )
+# In a state dict that PEFT did not save, a module that was trained whole lies beside its original.
+_TRAINED_COPY = re.compile(r"^base_model\.model\.|(?<=\.)modules_to_save\.default\.")
 # Variants that are no sum of the base weights and a product.
 _VARIANTS = re.compile(
     r"alora_invocation_tokens|layer_replication|target_parameters|trainable_token_indices"
     r"|use_(?!dora$|rslora$)\w+|(?!eva_|runtime_)\w+_config"
 )
+_UNGATHERED = "Save it again after training; under FSDP or DeepSpeed, gather its weights first."
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 @dataclass(frozen=True, eq=False)
 class _Merged:
-    """`base + up @ down`, each row then brought to its `magnitude` if there is one (DoRA)."""
+    """`base + up @ down`, each row then brought to its `magnitude` if there is one (DoRA).
+
+    Attributes:
+        by_column: The magnitudes are those of the columns, as for a table of embeddings.
+    """
 
     base: Weight
     up: Tensor
     down: Tensor
     magnitude: Tensor | None = None
+    by_column: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
 
     def read(self, start: int, stop: int) -> Tensor:
-        # In float64, so that the rounded result does not depend on how a machine orders its sums.
-        down, width = self.down.double(), self.down.shape[1]
-        first, last, step = start // width, -(-stop // width), max(BLOCK // width, 1)
+        width = self.down.shape[1]
+        first, last = start // width, -(-stop // width)
         merged = torch.empty(last - first, width, dtype=torch.float32)
-        for low in range(first, last, step):
-            high = min(low + step, last)
-            rows = self.base.read(low * width, high * width).view(-1, width).double()
-            rows.addmm_(self.up[low:high].double(), down)
-            if self.magnitude is not None:
+        for low, high, rows in self._sums(first, last):
+            if self.magnitude is not None and self.by_column:
+                rows *= self.magnitude / self.norms
+            elif self.magnitude is not None:
                 rows *= self.magnitude[low:high, None] / rows.norm(dim=1, keepdim=True)
             merged[low - first : high - first] = rows
         return merged.flatten()[start - first * width : stop - first * width]
+
+    def _sums(self, first: int, last: int) -> Iterator[tuple[int, int, Tensor]]:
+        # In float64, so that the rounded result does not depend on how a machine orders its sums.
+        down, width = self.down.double(), self.down.shape[1]
+        for low in range(first, last, step := max(BLOCK // width, 1)):
+            high = min(low + step, last)
+            rows = self.base.read(low * width, high * width).view(-1, width).double()
+            yield low, high, rows.addmm_(self.up[low:high].double(), down)
+
+    @cached_property
+    def norms(self) -> Tensor:
+        """Of the sum's rows or columns, whichever have the magnitudes."""
+        blocks = (rows for *_, rows in self._sums(0, self.shape[0]))
+        if self.by_column:
+            return torch.stack([rows.square().sum(0) for rows in blocks]).sum(0).sqrt()
+        return torch.cat([rows.norm(dim=1) for rows in blocks])
+
+
+def _changes(weight: Weight, base: Weight) -> bool:
+    """Whether an adapted weight differs from the model's own by more than a trainer's rounding."""
+    if isinstance(weight, _Merged):
+        if weight.up.any() and weight.down.any():
+            return True
+        if (magnitude := weight.magnitude) is not None:
+            rounding = max(torch.finfo(magnitude.dtype).eps, 1e-5)
+            if not magnitude.double().allclose(weight.norms, rtol=rounding):
+                return True
+        return _changes(weight.base, base)
+    if weight is base:
+        return False
+    new = weight.read(0, count := math.prod(base.shape))
+    return not new.equal(base.read(0, count).to(new.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +120,7 @@ class Adapter:
         source: The path or hub id that opens it again.
         digest: Of its tensors and the settings that act on them, whatever the file's format.
         scale: Multiplies each low-rank product.
-        apart: The names of the parameters in the `APART` beside it, which are not merged.
+        apart: The names of the parameters in the `APART` beside it, which cannot be merged.
     """
 
     source: str
@@ -97,13 +136,22 @@ class Adapter:
         Args:
             stored_key: From a parameter's name to its key in `base`; None if drawing ignores it.
         """
+        weights, used = dict(base.weights), False
         layers: dict[str, dict[str, Tensor]] = {}
         for key, tensor in self.tensors.items():
-            if not (found := _KEY.fullmatch(key)):
+            if ".original_module." in key:
+                continue
+            name = _TRAINED_COPY.sub("", key)
+            if found := _KEY.fullmatch(name):
+                layers.setdefault(found["layer"], {})[found["part"] + found["kind"]] = tensor
+            elif "lora_" in name:
                 raise self._misfit(f"{key} is no LoRA weight")
-            part = (found["part"] or "") + found["kind"]
-            layers.setdefault(found["layer"], {})[part] = tensor
-        weights, used = dict(base.weights), False
+            elif (ours := stored_key(name := name.replace(".base_layer.", "."))) is not None:
+                # Trained whole: `bias`, or the parameters and buffers of `modules_to_save`.
+                if ours not in weights:
+                    raise self._misfit(f"the model has no {name}")
+                self._check(name, tensor.shape, weights[ours].shape)
+                weights[ours], used = InMemory(tuple(tensor.shape), tensor), True
         for layer, parts in layers.items():
             if (ours := stored_key(f"{layer}.weight")) is not None:
                 self._merge(weights, ours.removesuffix("weight"), layer, parts)
@@ -111,13 +159,15 @@ class Adapter:
         if not used:
             raise self._misfit("it changes only layers that take no part in drawing")
         if left := [name for name in self.apart if stored_key(name) is not None]:
-            warnings.warn(
-                f"{APART} lies beside the adapter {self.source}, and is not used: {some(left, 3)} "
-                "keep their base values. Merge both into the weights, and name that as the model.",
-                VargenWarning,
-                stacklevel=2,
+            raise VargenError(
+                f"{APART} beside the adapter {self.source} holds layers that were trained with it: "
+                f"{some(left, 3)}. Merge both into the weights, and name that as the model."
             )
-        self._mention_shadowed(name for name, parts in layers.items() if parts)
+        if self.scale and not any(_changes(x, base.weights[key]) for key, x in weights.items()):
+            raise VargenError(
+                f"The adapter {self.source} changes nothing: its products are all zero, as before "
+                f"training. {_UNGATHERED}"
+            )
         return Checkpoint(f"{base.source} with {self.source}", weights)
 
     def _merge(
@@ -128,28 +178,22 @@ class Adapter:
                 raise self._misfit(f"the model has no {layer}.{kind}")
             return weights[stem + kind]
 
-        for kind in ("weight", "bias"):  # trained whole: `modules_to_save`, or `bias`
-            if (whole := parts.pop(kind, None)) is not None:
-                self._check(layer, whole.shape, stored(kind).shape)
-                weights[stem + kind] = InMemory(tuple(whole.shape), whole)
-        if not parts:
-            return
         base = stored("weight")
-        if parts.keys() == {"embedding_A", "embedding_B"}:
-            up, down, extras = parts["embedding_A"].mT, parts["embedding_B"].mT, {}
-        else:
-            extras = {key.removesuffix("weight"): tensor for key, tensor in parts.items()}
-            if not {"A", "B"} <= extras.keys() <= {"A", "B", "Bbias", "magnitude_vector"}:
-                raise self._misfit(f"{layer} has {', '.join(parts)}, which cannot be merged")
+        extras = {key.removesuffix("weight"): tensor for key, tensor in parts.items()}
+        if table := extras.keys() - {"magnitude_vector"} == {"embedding_A", "embedding_B"}:
+            up, down = extras["embedding_A"].mT, extras["embedding_B"].mT
+        elif {"A", "B"} <= extras.keys() <= {"A", "B", "Bbias", "magnitude_vector"}:
             up, down = extras["B"], extras["A"]
+        else:
+            raise self._misfit(f"{layer} has {', '.join(parts)}, which cannot be merged")
         rank = down.shape[0] if down.ndim > 1 else 0
         self._check(layer, (*up.shape[:1], *down.shape[1:]), base.shape)
         self._check(layer, (up.numel(), rank > 0), (base.shape[0] * rank, True))
         factor = self._factor(layer, rank)
         if (magnitude := extras.get("magnitude_vector")) is not None:
-            self._check(layer, (magnitude := magnitude.flatten()).shape, base.shape[:1])
+            self._check(layer, (magnitude := magnitude.flatten()).shape, (base.shape[table],))
         up = up.flatten(1).double() * factor
-        weights[stem + "weight"] = _Merged(base, up, down.flatten(1), magnitude)
+        weights[stem + "weight"] = _Merged(base, up, down.flatten(1), magnitude, table)
         if (bias := extras.get("Bbias")) is not None:
             self._check(layer, bias.shape, stored("bias").shape)
             scale = torch.tensor([[factor]], dtype=torch.float32)
@@ -162,20 +206,6 @@ class Adapter:
             return [key for key in keys if re.fullmatch(rf"(.*\.)?({key})", layer)]
         except re.error as error:
             raise self.config.invalid("alpha_pattern", "regular expressions as keys") from error
-
-    def _mention_shadowed(self, layers: Iterable[str]) -> None:
-        """PEFT used to sort the keys as it saved, which can put a pattern behind a wider one."""
-        alphas = self.config.section("alpha_pattern").values
-        matches = list(filter(None, map(self._patterns, layers)))
-        lost = {key for first, *rest in matches for key in rest if alphas[key] != alphas[first]}
-        if (lost := lost - {first for first, *_ in matches}) and list(alphas) == sorted(alphas):
-            warnings.warn(
-                f"In the alpha_pattern of {self.config.source}, an earlier key always overrules "
-                f"{some(sorted(lost), 3)}. The keys may have been sorted as they were saved, which "
-                "gives those layers a wrong strength. Put them in the order of the training.",
-                VargenWarning,
-                stacklevel=2,
-            )
 
     def _factor(self, layer: str, rank: int) -> float:
         patterns, own = self.config.section("alpha_pattern"), self._patterns(layer)
@@ -216,21 +246,15 @@ def read_adapter(
     _check_variant(config)
     if file in (None, CONFIG):
         file = next((name for name in WEIGHTS if folder.optional(name)), WEIGHTS[0])
-    tensors = dict(open_checkpoint(folder.file(str(file))))
-    apart = []
+    tensors = dict(open_checkpoint(folder.file(str(file)), adapter=True))
+    if not tensors or not all(tensor.numel() for tensor in tensors.values()):
+        held = "tensors of size 0" if tensors else "no tensors"
+        raise VargenError(f"The adapter {source} is empty: it has {held}. {_UNGATHERED}")
+    apart: list[str] = []
     with suppress(VargenError):  # it may be empty. The hub is asked only with a fresh download.
         if found := (folder.optional if fresh else folder.at_hand)(posixpath.join(place, APART)):
-            apart = [key.removeprefix("base_model.model.") for key in open_checkpoint(found)]
+            apart = list(open_checkpoint(found))
     return Adapter(source, config, tensors, _digest(config.values, tensors), scale, apart)
-
-
-def bare_adapter(folder: Folder, model: str) -> str | None:
-    """A file in a model's folder that is named as an adapter is, unless the model's is too."""
-    local = weight_files(folder.place) if isinstance(folder.place, Path) else []
-    words = {file.name: re.split(r"[\W_]+", file.stem.lower()) for file in local}
-    named = [name for name in words if "lora" in words[name] and "merged" not in words[name]]
-    others = [] if Path(model).name in named or len(named) == len(local) else named
-    return next(filter(folder.at_hand, (*ADAPTER_FILES, *others)), None)
 
 
 def _check_variant(config: Settings) -> None:

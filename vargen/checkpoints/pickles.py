@@ -70,8 +70,8 @@ def state_dicts(content: object, path: Path) -> dict[str, dict[str, Tensor]]:
     visit(content, ())
     if not found:
         raise VargenError(
-            f"{path} holds no state dict. If it is an optimiser's file, name the model's. Or save "
-            "the weights with torch.save({'model': model.state_dict()}, path)."
+            f"{path} holds no state dict, or an empty one. If it is an optimiser's file, name the "
+            "model's. Or save the weights with torch.save({'model': model.state_dict()}, path)."
         )
 
     def standing(place: str) -> tuple[bool, int, int]:

@@ -31,6 +31,10 @@ class Place:
         """Whether it is named like an exponential moving average."""
         return bool(EMA.search(str(self)))
 
+    def holds(self, other: Place) -> bool:
+        """Whether the other is this module, or lies inside it."""
+        return other.part == self.part and other.prefix.startswith(self.prefix)
+
     def read(self, file: Checkpoint) -> Checkpoint:
         """Its tensors."""
         return parts_of(file)[self.part].under(self.prefix)
@@ -39,6 +43,18 @@ class Place:
 def parts_of(file: Checkpoint) -> Mapping[str, Checkpoint]:
     """Its state dicts, the main one first."""
     return file.parts or {"": file}
+
+
+def without(file: Checkpoint, places: Sequence[Place]) -> Checkpoint:
+    """The file less the modules in these places."""
+    parts = {}
+    for name, part in parts_of(file).items():
+        left_out = tuple(place.prefix for place in places if place.part == name)
+        if kept := {key: x for key, x in part.weights.items() if not key.startswith(left_out)}:
+            parts[name] = Checkpoint(file.source, kept, file.files)
+    rest = Checkpoint(file.source, next(iter(parts.values())).weights, file.files)
+    rest.parts, rest.recorded = parts, file.recorded
+    return rest
 
 
 def find_places(file: Checkpoint, marks: Sequence[str]) -> list[Place]:

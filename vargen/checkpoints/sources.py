@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
-from vargen.checkpoints.checkpoint import WEIGHT_SUFFIXES
+from vargen.checkpoints.checkpoint import WEIGHT_SUFFIXES, configured_weights
 from vargen.utils.errors import VargenError, quoted
 from vargen.utils.files import user_path
 
@@ -67,7 +67,8 @@ class Folder:
             return self.place
         from vargen.checkpoints import hub
 
-        top = hub.download_weights(self.place, ["config.json"], prefixes, self.access)
+        name = configured_weights(self.file("config.json"))
+        top = hub.download_weights(self.place, ["config.json"], prefixes, self.access, name)
         return self._noted("config.json", top).parent
 
     def _names(self, name: str) -> list[str]:

@@ -71,7 +71,7 @@ MODEL: dict[str, Any] = {
     "classes": Annotated[
         str | None, _model(help="A fine-tune's class names: a list, or its training folder.")
     ],
-    "lora": Annotated[str | None, _model(help="A PEFT adapter's folder, file or hub id.")],
+    "lora": Annotated[str | None, _model(help="A PEFT adapter's folder, file or hub id; or none.")],
     "lora_scale": Annotated[float | None, _model(help="The adapter's strength. Default: 1.")],
 }
 # Those that say how a model's files are read.

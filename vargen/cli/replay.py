@@ -42,6 +42,8 @@ def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
         kept += ["lora_scale"] * ("lora" in arguments and "lora_scale" in stored)
         left = {k: x for k, x in stored.items() if k not in (*kept, *arguments, *_OF_THE_MODEL)}
         stored = {key: stored[key] for key in kept}
+    elif not settings.lora and "lora_scale" not in arguments:
+        stored["lora"] = "none"  # though one may lie beside the weights
     name, _, options = settings.method.partition(":")
     untold = name == "exact" and "window=" not in options and "method" not in arguments
     if untold and stored["backend"] == "torch":  # an older file, whose window followed the clock

@@ -43,6 +43,8 @@ register_family(
         ],
         model_types=(MINI_TYPE,),
         open_folder="vargen.models.families.mini:open_folder",
+        layouts=(("codes", "positions", "layers.0.qkv.weight"),),
+        companions=("words.safetensors", "tokenizer.safetensors"),
     )
 )
 
@@ -108,6 +110,11 @@ register_family(
         model_types=("janus", "multi_modality"),
         open_folder="vargen.models.families.janus:open_folder",
         twin="vargen.models.families.janus:twin",
+        layouts=(
+            ("gen_head.", "language_model.model.norm."),
+            ("model.generation_head.", "model.language_model.norm."),
+        ),
+        companions=("tokenizer.json", "special_tokens_map.json"),
     )
 )
 
@@ -124,6 +131,8 @@ register_family(
         model_types=("emu3",),
         open_folder="vargen.models.families.emu3:open_folder",
         twin="vargen.models.families.emu3:twin",
+        layouts=(("text_model.model.layers.", "vqmodel."), ("model.text_model.", "model.vqmodel.")),
+        companions=("tokenizer.json",),
     )
 )
 
@@ -159,6 +168,8 @@ register_family(
         open_folder="vargen.models.families.lumina:open_lumina",
         twin="vargen.models.families.lumina:twin",
         tokenizers=_LUMINA_VQS,
+        layouts=(("model.layers.0.self_attn.q_norm.bias", "lm_head.weight"),),
+        companions=("tokenizer.json", "tokenizer_config.json"),
     )
 )
 

@@ -86,6 +86,9 @@ class Family:
         open_file: `(Origin, Checkpoint) -> Model`, for such a file.
         model_types: The values of `model_type` in the config.json of its folders.
         open_folder: `(Origin, Settings) -> Model`, for such a folder.
+        layouts: Like `keys`, for each way in which such a folder's weights may be named. They find
+            the generator in a trainer's file.
+        companions: The files that such weights need beside them, apart from config.json.
         twin: `(Entry, Shape) -> Model`, an alias with random weights; see `random_models`.
         tokenizers: The image tokenizers that its authors publish apart, by name.
         open_tokenizer: `(source, Access) -> ImageTokenizer`, for one that the user names.
@@ -104,6 +107,8 @@ class Family:
     open_tokenizer: Hook = "vargen.tokenizers.loading:load_tokenizer"
     prefers_ema: bool = False
     reads_text_encoder: bool = False
+    layouts: tuple[tuple[str, ...], ...] = ()
+    companions: tuple[str, ...] = ()
 
 
 FAMILIES: dict[str, Family] = {}

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
 from vargen.checkpoints.checkpoint import open_checkpoint
 from vargen.checkpoints.config_file import Settings
-from vargen.checkpoints.lora import Adapter, bare_adapter
+from vargen.checkpoints.lora import ADAPTER_FILES, Adapter
 from vargen.checkpoints.sources import Folder, locate
 from vargen.models import recognition
 from vargen.models.adapters import adapted
@@ -23,7 +23,7 @@ from vargen.models.origin import Origin
 from vargen.models.random_models import build
 from vargen.models.recognition import ADAPTER_CONFIG, CONFIG
 from vargen.models.transformer.core import CoreConfig
-from vargen.utils.errors import VargenError, VargenWarning, quoted, unknown
+from vargen.utils.errors import VargenError, unknown
 from vargen.utils.files import read_json
 from vargen.utils.torch_settings import own_settings
 
@@ -39,7 +39,7 @@ def load_model(
     classes: str | Path | Sequence[str] | None = None,
     access: Access = DEFAULT_ACCESS,
     check: Callable[[CoreConfig], None] | None = None,
-    adapter: Adapter | None = None,
+    adapter: Adapter | Literal[False] | None = None,
 ) -> Model:
     """Open a model and check its keys and shapes. Its weights are read later, one at a time.
 
@@ -55,7 +55,7 @@ def load_model(
         classes: The names of a fine-tune's classes; see `read_class_names`.
         access: How the hub is asked. Its revision is that of the model's own repository.
         check: Is shown the transformer before its weights are downloaded, and may refuse it.
-        adapter: A LoRA to merge. Without one, any that lies beside the weights is mentioned.
+        adapter: A LoRA to merge. If one lies beside the weights, it must be given, or else False.
     """
     entry = recognition.named_entry(source)
     name = entry.alias if entry else str(source)
@@ -65,29 +65,25 @@ def load_model(
     for part in (tokenizer, text_encoder):  # all that can be checked comes before the download
         if part is not None:
             locate(part)
-    if isinstance(folder.place, Path) and access.revision not in (None, "main"):
-        message = f"{name} is not on the hub, so revision={access.revision!r} does nothing."
-        warnings.warn(message, VargenWarning, stacklevel=2)
     if entry is not None:
         _check_published(entry, origin, names)
         if check and (core := published_core(entry.alias)):
             check(core)
-    fresh = entry is None and folder.at_hand(file or CONFIG) is None
+    if adapter is None:
+        _refuse_adapter_beside(folder, name, entry is None and not folder.at_hand(file or CONFIG))
     with own_settings():
         model = _open(origin, tokenizer, ema)
     if names is not None:
         if not isinstance(model, ClassModel):
             raise VargenError(f"{name} draws from text, so it has no classes. Omit them.")
         model.name_classes(names)
-    if adapter is None:
-        _mention_adapter(folder, name, fresh)
     named = {"tokenizer": tokenizer, "text_encoder": text_encoder, "classes": classes}
     model.opened_with = {"size": size, "heads": heads, "ema": ema}
     model.opened_with |= {"classes": names}  # unless they came from a path
     model.opened_with |= {key: str(x) for key, x in named.items() if isinstance(x, str | Path)}
     model.opened_with |= {"revision": folder.commit(file or CONFIG)}
     model.access = replace(access, revision=None)
-    return model if adapter is None else adapted(model, adapter)
+    return adapted(model, adapter) if adapter else model
 
 
 def random_model(alias: str) -> Model:
@@ -110,7 +106,8 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
     file = open_checkpoint(folder.file(origin.file)) if origin.file else None
     by_keys = file and recognition.file_family(file)
     if not by_keys:
-        options = {"heads": origin.heads, "text_encoder": origin.text_encoder, "ema": ema or None}
+        options: dict[str, object] = {"heads": origin.heads, "text_encoder": origin.text_encoder}
+        options["ema"] = None if file else ema or None
         for option in (key for key, value in options.items() if value is not None):
             raise VargenError(f"{option} is for checkpoint files only, not {name}. Omit it.")
     family: Family = by_keys or (
@@ -123,11 +120,10 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
     if tokenizer is not None:
         access = replace(folder.access, revision=None)
         origin = replace(origin, replacement=call(family.open_tokenizer, tokenizer, access))
+    origin = replace(origin, family=family, ema=ema)
     model: Model
     if file and by_keys:
-        generator, embedded = recognition.unpack(file, family, ema)
-        used = file.recorded.get("vq_ckpt") or file.recorded.get("vae_path")  # LlamaGen's, MAR's
-        origin = replace(origin, embedded=embedded, trained_with=str(used or ""))
+        origin, generator = origin.unpack(file)
         model = call(family.open_file, origin, generator)
         for entry in () if file.recorded else family.aliases:  # a copy of a published file
             if entry.file == origin.file and entry.shape and entry.shape.width == model.core.width:
@@ -137,28 +133,30 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
         model = call(family.open_folder, origin, Settings(read_json(config), str(config)))
     model.source_files = model.weight_files or (file.files if file else ())
     _check_options(origin, model.grid[0] * model.scale, model.core.heads)
-    for place, part in file.parts.items() if file else ():
-        if any("lora_" in key for key in part):
-            message = f"{name} holds a LoRA adapter (in {quoted(place)}), which is not used."
-            warnings.warn(f"{message} Merge it into the weights first.", VargenWarning, 3)
     if (replacement := origin.replacement) is not None:
         model.adopt(replacement, str(tokenizer))
-        _check_codes(len(replacement.code_vectors()), str(tokenizer), model)
+        if (codes := len(replacement.code_vectors())) != model.code_count:
+            raise VargenError(
+                f"{tokenizer} has {codes} codes, but {name} draws {model.code_count}. Use the "
+                "tokenizer that the model was trained with."
+            )
         model.tokenizer, model.scale = replacement, replacement.scale
     return model
 
 
-def _mention_adapter(folder: Folder, name: str, fresh: bool) -> None:
-    """The hub is asked only about a model that was `fresh`ly fetched."""
+def _refuse_adapter_beside(folder: Folder, name: str, fresh: bool) -> None:
+    """The weights may or may not include it. The hub is asked only before a `fresh` download."""
     fix = None
-    with suppress(VargenError):
+    with suppress(VargenError):  # the model's own download explains it
         if (folder.optional if fresh else folder.at_hand)(ADAPTER_CONFIG):
-            fix = f"To use it, give {folder.place} as lora (--lora) or to load_lora_weights."
-        elif bare := bare_adapter(folder, name):
-            fix = f"As {bare} has no {ADAPTER_CONFIG}, merge it into the weights first."
+            fix = f"To apply it, give {folder.place} as lora (--lora)."
+        elif bare := next(filter(folder.at_hand, ADAPTER_FILES), None):
+            fix = f"To apply {bare}, put its {ADAPTER_CONFIG} there and give it as lora (--lora)."
     if fix:
-        message = f"A LoRA adapter lies beside the weights of {name}, and is not used. {fix}"
-        warnings.warn(message, VargenWarning, stacklevel=3)
+        raise VargenError(
+            f"A LoRA adapter lies beside the weights of {name}. {fix} To use the weights as they "
+            "are, give lora='none' (--lora none)."
+        )
 
 
 def _check_published(entry: Entry, origin: Origin, classes: object = None) -> None:
@@ -180,14 +178,3 @@ def _check_options(origin: Origin, size: int, heads: int | None) -> None:
         raise VargenError(
             f"{origin.name} has {heads} attention heads, not {origin.heads}. Omit heads."
         )
-
-
-def _check_codes(codes: int, source: str, model: Model) -> None:
-    message = (
-        f"{source} has {codes} codes, but {model.name} draws {model.code_count}. "
-        "Use the tokenizer that the model was trained with."
-    )
-    if codes < model.code_count:
-        raise VargenError(message)
-    if codes > model.code_count:
-        warnings.warn(message, VargenWarning, stacklevel=3)

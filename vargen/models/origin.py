@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from vargen.checkpoints.sources import Folder
 from vargen.models.base import Model
-from vargen.models.family import Entry, TokenizerFile
+from vargen.models.family import Entry, Family, TokenizerFile
 from vargen.models.transformer.core import CoreConfig
+from vargen.models.unpacking import unpack
 from vargen.tokenizers.base import ImageTokenizer
-from vargen.tokenizers.loading import open_tokenizer
-from vargen.utils.errors import VargenError, VargenWarning, quoted
+from vargen.tokenizers.loading import open_tokenizer, tokenizer_in
+from vargen.utils.errors import VargenError, quoted
 from vargen.utils.sampling import check_number
 
 _COUNTER = re.compile(
@@ -54,12 +54,26 @@ class Origin:
     replacement: ImageTokenizer | None = None
     embedded: Checkpoint | None = None
     trained_with: str = ""
+    family: Family | None = None
+    ema: bool | None = None
 
     def weights(self, core: CoreConfig) -> Checkpoint:
         """Fetch and open the weights beside config.json, once it is clear that `core` will fit."""
+        return self.unpack(self.fetch(core))[1]
+
+    def fetch(self, core: CoreConfig) -> Checkpoint:
+        """As `weights`, but with all else that their file holds."""
         if self.check and not self.entry:  # an alias has been checked already
             self.check(core)
         return open_checkpoint(self.folder.file(self.file) if self.file else self.folder.weights())
+
+    def unpack(self, file: Checkpoint) -> tuple[Origin, Checkpoint]:
+        """This origin with what a file tells of its tokenizer, and the generator in that file."""
+        if self.family is None:
+            return self, file
+        generator, embedded = unpack(file, self.family, self.ema)
+        used = file.recorded.get("vq_ckpt") or file.recorded.get("vae_path")  # LlamaGen's, MAR's
+        return replace(self, embedded=embedded, trained_with=str(used or "")), generator
 
     def beside(self, *names: str) -> Path | None:
         """The first of these files that lies beside a local checkpoint."""
@@ -85,16 +99,14 @@ class Origin:
         if self.embedded:
             return self.embedded
         if PureWindowsPath(self.trained_with).stem not in ("", Path(published.name).stem):
-            warnings.warn(
-                f"{self.name} records that it was trained with {quoted(self.trained_with, 200)}, "
-                f"but {published.name} is used. Name its tokenizer (--tokenizer).",
-                VargenWarning,
-                stacklevel=2,
+            raise VargenError(
+                f"{self.name} records that it was trained with {quoted(self.trained_with, 200)}. "
+                f"Name that tokenizer (--tokenizer), or {published.name} if it is a copy of that."
             )
         fix = f"Put {published.name} beside the checkpoint, or name the tokenizer (--tokenizer)."
         path = self.beside(*names, published.name, published.file)
         if path := path or self.beside_on_the_hub(published.repo, published.file):
-            return open_checkpoint(path)
+            return tokenizer_in(open_checkpoint(path))
         if codes != published.codes:
             raise VargenError(f"No published tokenizer has this model's {codes} codes. {fix}")
         try:
@@ -103,7 +115,7 @@ class Origin:
             if isinstance(self.folder.place, str):
                 raise
             raise VargenError(f"The image tokenizer is missing. {fix} {error}") from error
-        return open_checkpoint(path)
+        return tokenizer_in(open_checkpoint(path))
 
     def beside_on_the_hub(self, repo: str, file: str) -> Path | None:
         """A fine-tune's repository may hold its own version of a file that `repo` publishes."""
@@ -113,11 +125,9 @@ class Origin:
         try:
             return self.folder.optional(name)
         except VargenError as error:
-            if not self.folder.other(repo).at_hand(file):
-                raise
-            message = f"Using the published {name}, though {self.name} may have its own."
-            warnings.warn(f"{message} {error}", VargenWarning, stacklevel=2)
-            return None
+            raise VargenError(
+                f"Cannot tell whether {self.name} has its own {name}. {error}"
+            ) from error
 
     def tokenizer(self, published: TokenizerFile, model: Model) -> ImageTokenizer:
         """Read that file, and check that it fits the model."""

@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from vargen.checkpoints.access import Access
-from vargen.checkpoints.checkpoint import WEIGHT_SUFFIXES, Checkpoint, index_of, weight_files
-from vargen.checkpoints.pickles import EMA
-from vargen.checkpoints.places import (
-    Place,
-    averaged_weights,
-    find_places,
-    parts_of,
-    plain_place,
-    unaveraged_place,
-)
+from vargen.checkpoints.checkpoint import WEIGHT_SUFFIXES, Checkpoint, checkpoints_in, weight_files
+from vargen.checkpoints.places import find_places
+from vargen.checkpoints.shards import index_of
 from vargen.checkpoints.sources import Folder, locate
 from vargen.models.catalog import BUNDLED
 from vargen.models.family import CATALOG, FAMILIES, TOKENIZERS, Entry, Family, find_entry
+from vargen.models.unpacking import LORA, generator_places
 from vargen.tokenizers.loading import tokenizer_places
 from vargen.utils.errors import VargenError, VargenWarning, quoted, unknown
 from vargen.utils.files import read_json, user_path
@@ -62,14 +55,14 @@ def find(source: str | Path, entry: Entry | None, access: Access) -> tuple[Folde
         raise _only_an_adapter(text)
     if file == CONFIG or isinstance(folder.place, str):
         return folder, "" if file == CONFIG else file or ""
-    if file:  # a shard stands for all that its own index lists
+    if file:  # a shard stands for its whole checkpoint
         return folder, index_of(folder.place / file).name
     if folder.at_hand(CONFIG):
         if folder.at_hand(ADAPTER_CONFIG) and not weight_files(folder.place):
             raise _only_an_adapter(text)
         return folder, ""
     tokenizers = ("vq_", *(published.name for published in TOKENIZERS.values()))
-    files = [f.name for f in weight_files(folder.place) if not f.name.startswith(tokenizers)]
+    files = [f.name for f in checkpoints_in(folder.place) if not f.name.startswith(tokenizers)]
     if not files and folder.at_hand(ADAPTER_CONFIG):
         raise _only_an_adapter(text)
     if len(files) != 1:
@@ -88,8 +81,18 @@ def _only_an_adapter(name: str) -> VargenError:
     )
 
 
+def chameleon(name: str) -> VargenError:
+    """The error for the models that Lumina-mGPT started from."""
+    return VargenError(
+        f"{name} is Chameleon or Anole, which vargen does not run. Of that family it runs "
+        "Lumina-mGPT, such as lumina-mgpt-7b-512."
+    )
+
+
 def file_family(file: Checkpoint) -> Family | None:
     """The family whose keys a checkpoint has."""
+    if find_places(file, ["layers.0.attention.q_normalization."]):  # its other keys are LlamaGen's
+        raise chameleon(file.source)
     fitting = [f for f in FAMILIES.values() if f.keys and find_places(file, f.keys)]
     return max(fitting, key=lambda family: len(family.keys), default=None)
 
@@ -114,16 +117,23 @@ def folder_family(folder: Folder, name: str) -> Family:
 
 def family_beside(file: Checkpoint, folder: Folder, name: str) -> Family:
     """For a file whose keys tell no family: that of the config.json beside it."""
-    if any(not place.prefix for place in tokenizer_places(file)):
+    laid_out = next((f for f in FAMILIES.values() if generator_places(file, f)), None)
+    if not laid_out and any(not place.prefix for place in tokenizer_places(file)):
         raise VargenError(
             f"{name} is an image tokenizer, not a generator. Pass it as the tokenizer, and "
             "a file such as c2i_B_256.pt as the model."
         )
-    if any(".lora_" in key for key in file):
+    if not laid_out and any(map(LORA.search, file)):
         raise _only_an_adapter(name)
     config = folder.optional(CONFIG)
     if family := config and _with_model_type(read_json(config).get("model_type")):
         return family
+    if laid_out:
+        needed = ", ".join((CONFIG, *laid_out.companions))
+        raise VargenError(
+            f"{name} holds weights of the {laid_out.name} family, but their config.json is not "
+            f"beside it. Copy there those of these files that its base model has: {needed}."
+        )
     raise file.refusal(f"a generator of {_file_families()}, and no config.json describes it")
 
 
@@ -134,58 +144,3 @@ def _with_model_type(model_type: object) -> Family | None:
 def _file_families() -> str:
     *first, last = (family.name for family in FAMILIES.values() if family.keys)
     return f"{', '.join(first)} or {last}"
-
-
-def unpack(
-    file: Checkpoint, family: Family, ema: bool | None
-) -> tuple[Checkpoint, Checkpoint | None]:
-    """A file's generator, and the image tokenizer that its trainer saved with it, if any."""
-    places, tokenizers = find_places(file, family.keys), tokenizer_places(file)
-    place = plain_place(file, places, f"a generator of {family.name}")
-    known = tuple(
-        other.prefix
-        for other in (*places, *tokenizers)
-        if other.part == place.part and not place.prefix.startswith(other.prefix)
-    )
-    rest = parts_of(file)[place.part].renamed(
-        lambda key: None if _is_aside(key, place, known) else key
-    )
-    _mention_outside([key for key in rest if not key.startswith(place.prefix)], place, file)
-    generator = rest.under(place.prefix)
-    usual, trained = family.prefers_ema, unaveraged_place(file, place)
-    for other in (one for one in places if not one.averaged and one not in (place, trained)):
-        if other.read(file).weights != place.read(file).weights:
-            message = f"Of {file.source}, the generator in {place} is used, and not the one in"
-            fix = "To use that, save it in a file of its own."
-            warnings.warn(f"{message} {other}. {fix}", VargenWarning, stacklevel=3)
-    if trained:
-        usual = True
-        if ema is False:
-            own = generator.shapes
-            generator = trained.read(file).renamed(lambda key: key if key in own else None)
-    elif ema or (ema is None and usual):
-        averaged = averaged_weights(file, places, place, generator)
-        if averaged is None and ema:
-            raise VargenError(f"{file.source} holds no EMA weights. Omit ema (--ema).")
-        generator = averaged or generator
-    elif ema is False and place.averaged:
-        raise VargenError(f"{file.source} holds only EMA weights. Omit ema (--no-ema).")
-    if ema not in (None, usual):
-        generator.files = ()  # the int8 cache knows a file's usual weights alone
-    generator.recorded = file.recorded
-    if not tokenizers:
-        return generator, None
-    return generator, plain_place(file, tokenizers, "an image tokenizer").read(file)
-
-
-def _is_aside(key: str, place: Place, known: tuple[str, ...]) -> bool:
-    """Whether a key of the generator's state dict belongs to its EMA or to a tokenizer."""
-    module = key.partition(".")[0]
-    return key.startswith(known) or (bool(EMA.search(module)) and not place.averaged)
-
-
-def _mention_outside(keys: Sequence[str], place: Place, file: Checkpoint) -> None:
-    if keys:
-        modules = ", ".join(list(dict.fromkeys(key.partition(".")[0] for key in keys))[:5])
-        message = f"Of {file.source}, the generator in {place} is used, and not: {modules}."
-        warnings.warn(message, VargenWarning, stacklevel=4)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from vargen.data.images import read_image
 from vargen.models.inputs import list_images, warn_of_crop
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError
 from vargen.video import check_length, last_frames
 
 if TYPE_CHECKING:
@@ -64,10 +63,7 @@ def _frames(video: Any, count: int) -> list[Image.Image]:
             f"NumPy or [frames, 3, H, W] in torch, not this {type(video).__name__}."
         )
     check_length(len(video), count, "the video")
-    frames = [read_image(frame) for frame in list_images(video[-count:], "A frame of video")]
-    if len({frame.size for frame in frames}) > 1:
-        warnings.warn("The frames of a video differ in size.", VargenWarning, stacklevel=2)
-    return frames
+    return [read_image(frame) for frame in list_images(video[-count:], "A frame of video")]
 
 
 def _cover(frame: Image.Image, width: int, height: int) -> Image.Image:

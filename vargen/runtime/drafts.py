@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vargen.acceleration.proposers.base import ProposerFactory
 from vargen.acceleration.proposers.lookup import LookupDrafter
-from vargen.checkpoints.checkpoint import open_checkpoint, weight_files
+from vargen.checkpoints.checkpoint import WEIGHT_NAMES, open_checkpoint, weight_files
 from vargen.checkpoints.config_file import Settings
 from vargen.checkpoints.sources import Folder, locate
 from vargen.engine.loaded_model import LoadedModel
@@ -68,7 +68,10 @@ def load_drafter(network: LoadedModel, name: str) -> ProposerFactory | None:
         return LookupDrafter(model.drafter(), network)
     folder, file = _find(name, model)
     path = None if folder is None else folder.optional(CONFIG_FILE)
-    if folder is None or path is None:
+    if folder is None:
+        return None
+    if path is None:
+        _refuse_bare_drafter(folder, file, name)
         return None
     config = Settings(read_json(path), str(path))
     if config.get("model_type") == DRAFTER_TYPE:
@@ -91,6 +94,18 @@ def load_drafter(network: LoadedModel, name: str) -> ProposerFactory | None:
     if entry and own and entry.model != own.alias:
         warn_of_other_weights(name, entry.model, model.name)
     return EagleDrafter(eagle, network)
+
+
+def _refuse_bare_drafter(folder: Folder, file: str, name: str) -> None:
+    """Loaded as a model, a drafter's weights would get a refusal that is beside the point."""
+    names = [file] if file else WEIGHT_NAMES
+    if path := next(filter(None, map(folder.at_hand, names)), None):
+        keys = open_checkpoint(path).keys()
+        if {"fc.weight", "embed_tokens.weight"} <= keys or {"mix.weight", "edges"} <= keys:
+            raise VargenError(
+                f"{name} holds a drafter's weights, but {folder.place} has no config.json. Copy "
+                "there the one that the drafter was trained with."
+            )
 
 
 def _find(name: str, model: Model) -> tuple[Folder | None, str]:

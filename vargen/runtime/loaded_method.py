@@ -70,7 +70,11 @@ class LoadedMethod:
             return drafter
         tokenizer, access = self.source.get("tokenizer"), self.network.model.access
         model = load_model(
-            source, tokenizer=tokenizer, classes=self.source.get("classes"), access=access
+            source,
+            tokenizer=tokenizer,
+            classes=self.source.get("classes"),
+            access=access,
+            adapter=False,
         )
         network = self.network
         how = (network.device, network.precision, network.asked_backend, network.arithmetic)

@@ -25,6 +25,7 @@ from vargen.tokenizers.causal_layers import (
     each_frame,
     pair,
 )
+from vargen.tokenizers.loading import tokenizer_in
 
 HALVES = ("encoder", "decoder")  # each is published as NAME.jit
 LEVELS = (8, 8, 8, 5, 5, 5)
@@ -193,7 +194,7 @@ def load_video_tokenizer(source: str | Path, access: Access = DEFAULT_ACCESS) ->
     A file may hold both halves. One that it lacks is read from beside it.
     """
     folder, name = locate(source, access)
-    files = [open_checkpoint(folder.file(name))] if name else []
+    files = [tokenizer_in(open_checkpoint(folder.file(name)))] if name else []
     held = [h for h in HALVES for file in files if f"{h}.conv_in.0.conv3d.weight" in file]
     if files and not held:
         raise files[0].refusal(_KIND)

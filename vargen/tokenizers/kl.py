@@ -9,10 +9,10 @@ from torch import Tensor
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
 from vargen.checkpoints.checkpoint import Checkpoint, Shapes, open_checkpoint, shapes_of
-from vargen.checkpoints.places import find_places, plain_place
 from vargen.checkpoints.sources import locate
 from vargen.tokenizers.convolutional import ConvolutionalTokenizer, Levels, read_decoder
 from vargen.tokenizers.layers import Chain, Layers, conv
+from vargen.tokenizers.loading import tokenizer_in
 from vargen.tokenizers.taming import decoder_layers
 from vargen.utils.errors import VargenError
 
@@ -37,8 +37,7 @@ class KLAutoencoder(ConvolutionalTokenizer):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        if places := find_places(checkpoint, ["decoder.mid.block_1."]):
-            checkpoint = plain_place(checkpoint, places, self.design).read(checkpoint)
+        checkpoint = tokenizer_in(checkpoint)
         if any(key.startswith("quantize.") for key in checkpoint):
             raise checkpoint.refusal(self.design)
         levels = Levels.infer(checkpoint, self.design)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
 from vargen.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from vargen.checkpoints.pickles import EMA
 from vargen.checkpoints.places import Place, find_places, plain_place
 from vargen.checkpoints.sources import locate
 from vargen.tokenizers.base import ImageTokenizer
@@ -24,17 +25,29 @@ _DESIGNS: dict[str, Callable[[Checkpoint], ImageTokenizer]] = {
     "decoder.mid.0.": MaskGitVQ,
     "decoder.mid.block_1.": TamingVQ,
 }
+_VIDEO = "decoder.conv_in.0.conv3d."
 
 
 def tokenizer_places(file: Checkpoint) -> list[Place]:
     """Where a file holds an image tokenizer."""
-    return list(dict.fromkeys(place for mark in _DESIGNS for place in find_places(file, [mark])))
+    marks = (*_DESIGNS, _VIDEO)
+    return list(dict.fromkeys(place for mark in marks for place in find_places(file, [mark])))
+
+
+def tokenizer_in(file: Checkpoint) -> Checkpoint:
+    """A file's image tokenizer, without its trainer's prefix, EMA and loss; or else that file."""
+    if not (places := tokenizer_places(file)):
+        return file
+    inner = plain_place(file, places, "an image tokenizer").read(file)
+    modules = {key: key.partition(".")[0] for key in inner}
+    return inner.renamed(
+        lambda key: None if modules[key] == "loss" or EMA.search(modules[key]) else key
+    )
 
 
 def open_tokenizer(checkpoint: Checkpoint) -> ImageTokenizer:
     """Read a tokenizer's file, or the tokenizer that a trainer saved in a generator's."""
-    if places := tokenizer_places(checkpoint):
-        checkpoint = plain_place(checkpoint, places, "an image tokenizer").read(checkpoint)
+    checkpoint = tokenizer_in(checkpoint)
     for prefix, design in _DESIGNS.items():
         if any(key.startswith(prefix) for key in checkpoint):
             return design(checkpoint)

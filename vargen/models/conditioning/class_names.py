@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from vargen.data.image_files import IMAGE_SUFFIXES
 from vargen.data.prompts import decode_text
-from vargen.utils.errors import VargenError, VargenWarning, quoted, some
+from vargen.utils.errors import VargenError, quoted, some
 from vargen.utils.files import is_hidden, user_path
 
 MAX_BYTES = 16_000_000
-_HEADING = re.compile(
-    r"(#|//).*|.*:|(.*[ _-])?(classes|labels|categories|names|species|synsets)([ _-].*)?"
-    r"|(class|label|category|synset|name)s?([ _-]?(names?|labels?|ids?))?|\w+_(name|label|class)",
-    re.IGNORECASE,
-)
+
+
+class Lines(list[str]):
+    """Names from a text file. Only their number tells whether a heading is among them."""
 
 
 def read_class_names(source: str | Path | Sequence[str]) -> list[str]:
@@ -37,7 +34,7 @@ def read_class_names(source: str | Path | Sequence[str]) -> list[str]:
     for index, name in enumerate(names):
         if not (isinstance(name, str) and name.strip()):
             raise VargenError(f"Class {index} in {label} is {quoted(name)}. Give it a name.")
-    return [name.strip() for name in names]
+    return (Lines if isinstance(names, Lines) else list)(name.strip() for name in names)
 
 
 def _read(path: Path) -> object:
@@ -52,7 +49,7 @@ def _read(path: Path) -> object:
         raise VargenError(f"{path} is no list of classes. Give text with one name on each line.")
     text = decode_text(data, str(path)).rstrip()
     if path.suffix.lower() != ".json" and not text.lstrip().startswith(("{", '["', "[\n")):
-        return _lines(text, path)
+        return Lines(text.split("\n"))
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -60,9 +57,9 @@ def _read(path: Path) -> object:
 
 
 def _subfolders(path: Path) -> list[str]:
-    """torchvision counts hidden folders too, but refuses one that holds no picture.
+    """The classes of torchvision's `ImageFolder`, which counts hidden folders too.
 
-    So a hidden one without pictures was not there in training, and any other may have been.
+    It refuses a folder that holds no picture, so a hidden one of those was not there in training.
     """
     filled = {
         folder.name: any(file.suffix.lower() in IMAGE_SUFFIXES for file in folder.rglob("*"))
@@ -71,30 +68,12 @@ def _subfolders(path: Path) -> list[str]:
     }
     hidden = {name for name in filled if is_hidden(PurePath(name))}
     names = [name for name in filled if filled[name] or name not in hidden]
-    pictured = any(filled[name] for name in names if name not in hidden)
-    if odd := [name for name in names if name in hidden or (pictured and not filled[name])]:
-        warnings.warn(
-            f"Folders in {path} that are hidden or hold no picture count as classes: {some(odd)}. "
-            "If training did not count them, remove them, or later classes get the wrong ids.",
-            VargenWarning,
-            stacklevel=2,
+    if any(filled.values()) and (empty := [name for name in names if not filled[name]]):
+        raise VargenError(
+            f"Some folders in {path} hold no picture: {some(empty)}. If they were no classes in "
+            "training, move them out. If they were, list all the classes in a file, and name that."
         )
     return names
-
-
-def _lines(text: str, path: Path) -> list[str]:
-    """A class may be called `label`, so what looks like a heading is mentioned, not dropped."""
-    lines = text.split("\n")
-    for index, line in enumerate(map(str.strip, lines)):
-        if (index == 0 or not line[:1].isalpha()) and _HEADING.fullmatch(line):
-            warnings.warn(
-                f"{quoted(line)} in {path} is taken for class {index}. If it is a heading or a "
-                "comment, remove it, or later classes get the wrong ids.",
-                VargenWarning,
-                stacklevel=2,
-            )
-            break
-    return lines
 
 
 def _by_id(mapping: object, label: str) -> list[object]:

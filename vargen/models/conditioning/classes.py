@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vargen.models.base import Conditioning, Model, Prefix, Prompt
 from vargen.models.conditioning import imagenet
+from vargen.models.conditioning.class_names import Lines
 from vargen.models.layout import Layout
 from vargen.utils.errors import VargenError, nearest, quoted
 
@@ -38,12 +39,14 @@ class ClassModel(Model):
 
     def name_classes(self, names: Sequence[str]) -> None:
         """Name a fine-tune's classes. It may have kept more rows than it was tuned on."""
-        if len(names) > self.classes:
+        fewer = len(names) < self.classes
+        if len(names) > self.classes or (fewer and isinstance(names, Lines)):
+            part = " To name only the first ones, give a JSON list or the training folder." * fewer
             raise VargenError(
                 f"There are {len(names)} class names, but {self.name} has {self.classes} classes. "
-                "Give the name of each, in order of id, with no heading."
+                f"Give the name of each, in order of id, with no heading.{part}"
             )
-        self.class_names, self.examples, self._named = names, names[:8], False
+        self.class_names, self.examples, self._named = list(names), names[:8], False
 
     @abstractmethod
     def class_prefix(self, index: int) -> Prefix:

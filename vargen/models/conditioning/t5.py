@@ -10,7 +10,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from vargen.checkpoints.checkpoint import build_empty, index_of, open_checkpoint
+from vargen.checkpoints.checkpoint import build_empty, open_checkpoint
+from vargen.checkpoints.shards import index_of
 from vargen.checkpoints.sources import Folder
 from vargen.models.conditioning.text import TextTokenizer
 from vargen.utils.devices import free_memory, is_out_of_memory

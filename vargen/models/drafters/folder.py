@@ -131,12 +131,4 @@ def open_drafter(folder: Folder, name: str, model: Model, file: str = "") -> Loo
     target.check(model, name)
     with torch.device("meta"):
         network = LookupNetwork(config)
-    weights = open_checkpoint(folder.file(file or WEIGHTS_FILE))
-    if any(place.endswith("network") for place in weights.parts):
-        warnings.warn(
-            f"{name} is a training state, whose weights are not yet scaled to the model, so fewer "
-            "drafts may be accepted. Name its folder instead.",
-            VargenWarning,
-            stacklevel=2,
-        )
-    return weights.fill(network)
+    return open_checkpoint(folder.file(file or WEIGHTS_FILE)).fill(network)

@@ -97,6 +97,12 @@ class Cosmos(VideoModel, Adaptable):
         )
         if heads % kv_heads:
             raise checkpoint.refusal(f"{_KIND}: {heads} heads cannot share {kv_heads} key heads")
+        if 2 * heads * size <= width:  # tensor parallelism divides the heads, and not the width
+            raise VargenError(
+                f"{checkpoint.source} is one rank's part of a checkpoint: its heads span only "
+                f"{heads * size} of its width of {width}. Join the ranks' files with the trainer's "
+                "own tool, and name the result."
+            )
         ffn_width, _ = checkpoint.shape("layers.0.feed_forward.w1.weight", 2, _KIND)
         sizes = (width, checkpoint.count("layers."), heads, kv_heads, size, ffn_width, codes)
         self.core, self.yarn = CoreConfig(*sizes, qk_norm="rms"), heads * size != width

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -22,7 +21,7 @@ from vargen.models.origin import Origin
 from vargen.models.random_models import RandomText, random_checkpoint, twin_name
 from vargen.tokenizers.vqgan import VQGAN, VQShape
 from vargen.utils.arithmetic import wide
-from vargen.utils.errors import VargenWarning
+from vargen.utils.errors import VargenError
 from vargen.utils.sampling import Sampling
 
 LLAMA_DEFAULTS = {
@@ -62,6 +61,7 @@ _VQ_NAMES = (
     (r"\.mid\.block_2\.", ".mid.2."),
 )
 _KIND = "a Janus-Pro checkpoint"
+_ROLES_FILE = "special_tokens_map.json"
 
 
 def _our_key(key: str) -> str | None:
@@ -107,16 +107,14 @@ def open_folder(origin: Origin, config: Settings) -> Janus:
 def _text_tokenizer(origin: Origin) -> TextTokenizer:
     """The roles are single tokens, which some repositories list in a second file only."""
     text = TextTokenizer(origin.folder.file("tokenizer.json"))
+    if text.find("<|User|>") is None and (listed := origin.folder.optional(_ROLES_FILE)):
+        text.add_listed(listed)
     if text.find("<|User|>") is None:
-        if listed := origin.folder.optional("special_tokens_map.json"):
-            text.add_listed(listed)
-        else:
-            warnings.warn(
-                f"{origin.name} has no token <|User|> and no special_tokens_map.json, so the roles "
-                "are spelled out. If the model's repository has that file, copy it.",
-                VargenWarning,
-                stacklevel=2,
-            )
+        raise VargenError(
+            f"The text tokenizer of {origin.name} has no token <|User|>, which starts Janus-Pro's "
+            f"prompt. Copy {_ROLES_FILE} from the base model's repository. The older Janus-1.3B "
+            "has another prompt, and vargen does not run it."
+        )
     return text
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import re
 import warnings
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from vargen.checkpoints import lora
 from vargen.checkpoints.checkpoint import Checkpoint
 from vargen.checkpoints.sources import locate
 from vargen.models.catalog import CATALOG, TOKENIZERS
@@ -40,11 +38,12 @@ def open_file(origin: Origin, checkpoint: Checkpoint) -> LlamaGen:
     """Either kind, by its keys."""
     codes, width = checkpoint.shape("tok_embeddings.weight", 2, _KIND)
     ffn_width, _ = checkpoint.shape("layers.0.feed_forward.w1.weight", 2, _KIND)
-    heads = infer_heads(checkpoint.source, "llamagen", width, origin.heads)
     layers, text = checkpoint.count("layers."), NULL_CAPTION in checkpoint
-    core = CoreConfig(width, layers, heads, heads, width // heads, ffn_width, codes)
+    core = CoreConfig(width, layers, 1, 1, width, ffn_width, codes)  # no shape tells the heads
     condition = checkpoint.shape(NULL_CAPTION if text else CLASS_TABLE, 2, _KIND)
     checkpoint.require(stored_shapes(core, condition, text), ignore=("freqs_cis",))
+    heads = infer_heads(checkpoint.source, "llamagen", width, origin.heads)
+    core = CoreConfig(width, layers, heads, heads, width // heads, ffn_width, codes)
     scale = _scale(origin, checkpoint)
     tokenizer = partial(_own_tokenizer, origin, "text" if text else "class", codes, scale)
     canvas = Canvas(_side(origin, checkpoint, scale), scale, tokenizer)
@@ -59,10 +58,6 @@ def _t5(origin: Origin, width: int) -> T5Encoder:
     if origin.text_encoder is None:
         return T5Encoder(origin.folder.other(TEXT_ENCODER), width)
     folder, file = locate(origin.text_encoder, replace(origin.folder.access, revision=None))
-    with suppress(VargenError):  # offline, the hub cannot tell
-        if folder.optional(lora.CONFIG):
-            message = f"A LoRA adapter lies beside the text encoder {origin.text_encoder}, and is"
-            warnings.warn(f"{message} not used. Merge it into the weights first.", VargenWarning, 2)
     return T5Encoder(folder, width, None if file == "config.json" else file)
 
 
@@ -132,7 +127,7 @@ def _own_tokenizer(origin: Origin, prompts: str, codes: int, scale: int) -> VQGA
         )
     checkpoint = origin.tokenizer_checkpoint(TOKENIZERS[f"llamagen-{prompts}"], codes)
     tokenizer = VQGAN(checkpoint)
-    if tokenizer.scale != scale or len(tokenizer.code_vectors()) < codes:
+    if tokenizer.scale != scale or len(tokenizer.code_vectors()) != codes:
         raise VargenError(
             f"{checkpoint.source} has {len(tokenizer.code_vectors())} codes of {tokenizer.scale} "
             f"px, not {codes} of {scale} px. Name the model's own tokenizer (--tokenizer)."

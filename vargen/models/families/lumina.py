@@ -30,6 +30,8 @@ from vargen.models.family import Entry, Shape, TokenizerFile
 from vargen.models.layout import Layout
 from vargen.models.origin import Origin, without_counters
 from vargen.models.random_models import RandomText, random_checkpoint, random_origin
+from vargen.models.recognition import chameleon
+from vargen.models.transformer.core import CoreConfig
 from vargen.tokenizers import taming
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.taming import MOVQGAN_DESIGN, VQGAN_DESIGN
@@ -89,9 +91,11 @@ def stored_shapes(backbone: Backbone, shards: int) -> Shapes:
 
 
 def open_lumina(origin: Origin, config: Settings) -> Lumina:
-    """Settle the size and the text tokenizer, and only then fetch the weights."""
+    """Settle the size and the text tokenizer, and only then download the weights."""
     folder, second = origin.folder, version_of(config) is SECOND
-    place = Path(folder.place)
+    core, place = Backbone(config, CHAMELEON_DEFAULTS).core(1), Path(folder.place)
+    # Only the weights tell Anole from Lumina-mGPT, and no size would help that.
+    opened = _open_weights(origin, config, core) if isinstance(folder.place, Path) else None
     named = _SIZE_IN_NAME.findall(without_counters(place.name))
     if not named and isinstance(folder.place, Path):  # a link, or `..`
         place = place.resolve()
@@ -100,6 +104,8 @@ def open_lumina(origin: Origin, config: Settings) -> Lumina:
         raise VargenError(
             f"The name {place.name} does not tell the size that it was trained at. Give size in "
             "pixels (--size), such as 512, 768 or 1024."
+            + " If it is Chameleon or Anole, vargen does not run it."
+            * (opened is None)
         )
     side = origin.side(PATCH) or (int(named[0]) if len(named) == 1 else 768) // PATCH
     if second:
@@ -108,8 +114,17 @@ def open_lumina(origin: Origin, config: Settings) -> Lumina:
         repo, file = str(CATALOG["lumina-mgpt-7b-768"].repo), "tokenizer.json"
         path = origin.beside(file, "text_tokenizer.json") or origin.beside_on_the_hub(repo, file)
         text, start = TextTokenizer(path or folder.published(repo, file)), "<s>"
-    checkpoint = origin.weights(Backbone(config, CHAMELEON_DEFAULTS).core(1))
+    origin, checkpoint = opened or _open_weights(origin, config, core)
     return Lumina(origin, config, checkpoint, text, start, side * PATCH)
+
+
+def _open_weights(origin: Origin, config: Settings, core: CoreConfig) -> tuple[Origin, Checkpoint]:
+    origin, checkpoint = origin.unpack(origin.fetch(core))
+    norms = checkpoint.shapes.get("model.layers.0.self_attn.q_norm.weight")
+    shared = (config.number("model_parallel_size", 1), core.head_size)
+    if version_of(config) is FIRST and norms not in (None, shared):  # each head has its own
+        raise chameleon(origin.name)
+    return origin, checkpoint
 
 
 def _start_word(folder: Folder) -> str:
@@ -146,11 +161,6 @@ class Lumina(LlamaFamily):
         self.origin, self.version, backbone = origin, version_of(config), self.backbone
         version = self.version
         shards, _ = checkpoint.shape("layers.0.self_attn.q_norm.weight", 2, "a Lumina-mGPT model")
-        if version is FIRST and shards != config.number("model_parallel_size", 1):
-            raise VargenError(
-                f"{self.name} stores its norms as transformers' Chameleon and Anole do, and those "
-                "cannot draw from Lumina-mGPT's prompt. Use a checkpoint in Lumina-mGPT's layout."
-            )
         if backbone.kv_heads % shards:
             raise config.invalid("num_key_value_heads", f"a multiple of {shards}")
         checkpoint.require(stored_shapes(backbone, shards))

@@ -167,6 +167,7 @@ class MAR(ClassModel, ContinuousModel):
         self.name, self.origin = origin.name, origin
         self.checkpoint, self.weight_files = checkpoint, checkpoint.files
         width, self.channels = checkpoint.shape("z_proj.weight", 2, _KIND)
+        self._check_patches(checkpoint.recorded.get("patch_size", 1))
         heads, *_, guidance = _PUBLISHED.get(width, (None, 3.0))
         if (heads := heads if origin.heads is None else origin.heads) is None:
             raise VargenError(
@@ -224,8 +225,24 @@ class MAR(ClassModel, ContinuousModel):
         return (1 + (scale - 1) * progress ** (power or 0.0)).float()
 
     def load_tokenizer(self) -> ImageTokenizer:
-        checkpoint = self.origin.tokenizer_checkpoint(TOKENIZERS["mar"], self.channels, "kl16.ckpt")
+        published, origin, name = TOKENIZERS["mar"], self.origin, "kl16.ckpt"
+        if not (origin.embedded or origin.beside(name, published.name)):
+            self._check_patches(math.sqrt(self.channels / published.codes))
+        checkpoint = origin.tokenizer_checkpoint(published, self.channels, name)
         return self.adopt(kl.KLAutoencoder(checkpoint), checkpoint.source)
+
+    def adopt(self, tokenizer: ImageTokenizer, source: str) -> ImageTokenizer:
+        if isinstance(tokenizer, kl.KLAutoencoder):
+            self._check_patches(math.sqrt(self.channels / tokenizer.channels))
+        return super().adopt(tokenizer, source)
+
+    def _check_patches(self, side: object) -> None:
+        """A token of a patch holds the channels of several of the autoencoder's cells."""
+        if side in range(2, self.channels):
+            raise VargenError(
+                f"{self.name} has tokens of {self.channels} channels, from a patch size of "
+                f"{side:g}. vargen runs MAR only at patch size 1, as in mar-base."
+            )
 
 
 def twin(entry: Entry, shape: Shape) -> MAR:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,7 @@ from vargen.models.transformer.core import CoreConfig
 from vargen.models.transformer.rotary import grid_rotations
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.tokenizers.patches import PatchTokenizer
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError
 from vargen.utils.files import check_version, read_json, write_bytes, write_json
 from vargen.utils.lazy import lazy
 from vargen.utils.sampling import Sampling
@@ -226,12 +225,10 @@ class MiniModel(Adaptable):
                 "model again if it has been replaced."
             )
         if other_words and name == WORDS_FILE:
-            warnings.warn(
+            raise VargenError(
                 f"{file.source} is from another step of training than the transformer of "
-                f"{self.name}, so their images are of neither step. Keep a snapshot as a copy of "
-                "the whole folder; if a run was killed while saving, resume it.",
-                VargenWarning,
-                stacklevel=2,
+                f"{self.name}. Keep a snapshot as a copy of the whole folder; if a run was killed "
+                "while saving, resume it."
             )
         return file
 
@@ -259,11 +256,12 @@ def open_folder(origin: Origin, _: Settings) -> MiniModel:
     folder = origin.folder
     config = MiniConfig.read(folder.file(CONFIG_FILE))
     borrows = Path(folder.place).resolve().parent == BUNDLED and not folder.at_hand(WORDS_FILE)
-    checkpoint = open_checkpoint(folder.file(origin.file or WEIGHTS_FILE))
+    _, checkpoint = origin.unpack(open_checkpoint(folder.file(origin.file or WEIGHTS_FILE)))
     shared = Folder(MINI_FOLDER) if borrows else folder
     # Training goes on to the other networks after the transformer, so its file alone tells little.
     others = (WORDS_FILE, TOKENIZER_FILE, *[REFINER_FILE] * bool(config.refiner_layers))
-    checkpoint.files = [*checkpoint.files, *filter(None, map(shared.optional, others))]
+    if checkpoint.files:  # weights that the int8 cache must not know have none
+        checkpoint.files = [*checkpoint.files, *filter(None, map(shared.optional, others))]
     if config.refiner_layers:
         from vargen.models.families.mini_ctf import MiniCoarseModel
 
