@@ -13,7 +13,7 @@ from vargen.checkpoints.checkpoint import Checkpoint
 from vargen.cli.app import main
 from vargen.models import loading
 from vargen.models.catalog import CATALOG
-from vargen.models.loading import load_model, published_core, random_model
+from vargen.models.loading import load_model, published_twin, random_model
 from vargen.tokenizers.vqgan import VQShape
 
 PUBLISHED = json.loads((CASES / "published_shapes.json").read_text())
@@ -47,7 +47,7 @@ def test_every_published_generator_fits_its_alias(hub, monkeypatch, entry):
     assert (model.core.heads, model.core.layers) == (config["heads"], config["layers"])
     assert model.grid == (config["grid"],) * 2 == (entry.size // 16,) * 2
     assert model.defaults.guidance_scale == {"c2i": 4.0, "t2i": 7.5}[config["kind"]]
-    assert model.core == published_core(entry.alias)
+    assert model.core == published_twin(entry.alias).core
     assert entry.parameters == published["parameters"]
     assert hub.downloads() == [entry.source]
 

@@ -15,7 +15,7 @@ from vargen import VargenPipeline
 from vargen.acceleration import default_method, method_names
 from vargen.models import loading, origin, random_models
 from vargen.models.catalog import CATALOG, TOKENIZERS
-from vargen.models.loading import load_model, published_core, random_model
+from vargen.models.loading import load_model, published_twin, random_model
 from vargen.models.random_models import random_checkpoint
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
@@ -57,7 +57,7 @@ def hub(monkeypatch, tmp_path):
 @pytest.mark.parametrize("entry", [e for e in ENTRIES if e.file in SHAPES], ids=lambda e: e.alias)
 def test_the_official_keys_load_strictly_by_alias(hub, entry):
     model = load_model(entry.alias)
-    assert model.core == published_core(entry.alias)
+    assert model.core == published_twin(entry.alias).core
     assert (model.grid[0] * model.scale, model.classes) == (entry.size, 1000)
     assert hub.downloads() == [entry.source]
 

@@ -17,7 +17,7 @@ from vargen.models.base import Kind, Model
 from vargen.models.kinds import ContinuousModel, ScaleModel
 from vargen.models.layout import Layout
 from vargen.models.video import VideoModel
-from vargen.utils.errors import VargenError, quoted, unknown
+from vargen.utils.errors import UnknownInMethod, VargenError, quoted, unknown
 from vargen.utils.sampling import check_number
 
 Guarantee = Literal["seed-identical", "lossless", "lossy"]
@@ -325,8 +325,12 @@ class Method:
         )
 
 
-def parse_method(text: str | Method) -> Method:
-    """Read a method string. A mistake raises `VargenError`, naming the nearest valid choice."""
+def parse_method(text: str | Method, model: Model | None = None) -> Method:
+    """Read a method string. A mistake raises `VargenError`, naming the nearest valid choice.
+
+    Args:
+        model: Only what suits it is suggested. `Method.check` refuses what does not.
+    """
     if isinstance(text, Method):
         return text
     if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
@@ -338,7 +342,7 @@ def parse_method(text: str | Method) -> Method:
     if name.strip().lower() not in METHODS or "draft" in rest.lower():
         load_installed()  # only now, as looking through every package takes a while
     if (kind := METHODS.get(name.strip().lower())) is None:
-        raise unknown("method", name.strip(), METHODS)
+        raise UnknownInMethod(str(unknown("method", name.strip(), method_names(model))), text)
     pairs = [pair.partition("=") for pair in rest.split(",") if pair.strip()]
     texts = [(key.strip().lower().replace("-", "_"), value.strip()) for key, _, value in pairs]
     drafts = {key: value for key, value in texts if key == "draft" and key in kind.options}
@@ -347,13 +351,23 @@ def parse_method(text: str | Method) -> Method:
         _refuse_shared_keys(kind, drafts["draft"], drafted.proposer.options)
     accepted, given = drafted.accepted, dict[str, Any]()
     for key, value in texts:
-        if not accepted:
-            raise VargenError(f"{kind.name} has no options. Write just {kind.name!r}.")
         if key not in accepted:
-            raise unknown(f"{kind.name} option", key, accepted)
+            raise UnknownInMethod(_unknown_option(drafted, key, model), text)
         if not value:
             raise VargenError(f"The option {key} needs a value. Write {kind.name}:{key}=VALUE.")
         if key in given:
             raise VargenError(f"The option {key} is given twice in {quoted(text)}. Keep one.")
         given[key] = accepted[key].parse(key, value)
     return Method(kind, given)
+
+
+def _unknown_option(method: Method, key: str, model: Model | None) -> str:
+    if model is not None:
+        method.check(model)  # no option would help
+    kinds = (None, model and model.kind)
+    if keys := [name for name, option in method.accepted.items() if option.only in kinds]:
+        return str(unknown(f"{method.name} option", key, keys))
+    if model is None and method.accepted:
+        return f"{method.name} has no option {quoted(key)}. Omit it."
+    whose = f" for {model.name}" if model and method.accepted else ""
+    return f"{method.name} has no options{whose}. Write just {method.name!r}."

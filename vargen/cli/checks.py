@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from vargen.utils.errors import VargenError, few_warnings, quoted
+from vargen.cli.options import peek_model
+from vargen.utils.errors import UnknownInMethod, VargenError, few_warnings, quoted
 
 
 def checked(command: Callable[..., None]) -> Callable[..., None]:
@@ -17,8 +18,14 @@ def checked(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         options = {name: _text(name, value) for name, value in options.items()}
-        with few_warnings():
-            command(**options)
+        try:
+            with few_warnings():
+                command(**options)
+        except UnknownInMethod as error:  # commands read their methods before any download
+            from vargen.acceleration import parse_method
+
+            parse_method(error.text, peek_model(options))
+            raise
 
     return run
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,8 +18,10 @@ from vargen.utils.files import slug
 from vargen.utils.limits import MAX_IMAGES
 from vargen.utils.sampling import check_number
 
+if TYPE_CHECKING:
+    from vargen.models.base import Model
+
 CALL_OPTIONS = ("seed", "batch_size", "image", "mask_image", "mask_mode", "image_task", "scorer")
-NO_PROMPT = 'There is no prompt. Give one, as in: vargen generate "red apple".'
 CLIP_OPTIONS = ("video", "num_frames", "num_input_frames")
 
 
@@ -161,17 +163,26 @@ def _asks_for_clips(texts: list[Any], arguments: dict[str, Any]) -> bool:
     if options.names_video_model(arguments) and (prompted or len(inputs) != 1):
         raise _takes_no_prompt(arguments["model"])
     if not prompted and (not inputs or "model" not in arguments):
-        raise VargenError(NO_PROMPT + " A video needs --model cosmos-4b." * ("video" in inputs))
+        raise _no_prompt(options.peek_model(arguments), "video" in inputs)
     return not prompted
+
+
+def _no_prompt(model: Model | None, video: bool = False) -> VargenError:
+    if model and not model.reads_prompts:
+        return _takes_no_prompt(model.name)
+    example = "".join(f', such as "{one}"' for one in (model.examples[:1] if model else ()))
+    return VargenError(
+        f"There is no prompt. Give one{example}.{' A video needs --model cosmos-4b.' * video}"
+    )
 
 
 def _takes_no_prompt(name: str) -> VargenError:
     return VargenError(f"{name} reads no prompt. Give it only --image or --video, to continue.")
 
 
-def _check_kind(model: Any, clips: bool) -> None:
+def _check_kind(model: Model, clips: bool) -> None:
     if clips == model.reads_prompts:
-        raise VargenError(NO_PROMPT) if clips else _takes_no_prompt(model.name)
+        raise _no_prompt(model) if clips else _takes_no_prompt(model.name)
 
 
 def info(

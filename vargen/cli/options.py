@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +14,7 @@ from vargen.cli.console import say
 from vargen.utils.errors import VargenError
 
 if TYPE_CHECKING:
+    from vargen.models.base import Model
     from vargen.pipeline import VargenPipeline
 
 Command = Callable[..., None]
@@ -128,6 +130,24 @@ def pipeline_options(arguments: dict[str, Any]) -> dict[str, Any]:
     switch = {True: {"compile": True}, False: {"cuda_graphs": False}, None: {}}
     keys = (MODEL.keys() - {"model", "compile"}) | {"arithmetic"}  # which only --from sets
     return given(arguments, keys) | switch[arguments.get("compile")]
+
+
+def peek_model(arguments: dict[str, Any]) -> Model | None:
+    """The model that a message should suit, if that can be told with no download."""
+    from vargen.checkpoints.access import Access
+    from vargen.models.loading import load_model, published_twin
+    from vargen.png import read_settings
+
+    with suppress(VargenError):
+        if arguments.get("replay") and not arguments.get("model"):
+            arguments = read_settings(arguments["replay"]).record()
+        name = arguments.get("model") or "mini"
+        name = name[0] if isinstance(name, list) else name
+        opening = given(arguments, ("size", "heads", "classes"))
+        return published_twin(name) or load_model(
+            name, **opening, access=Access(local_files_only=True), adapter=False
+        )
+    return None
 
 
 def names_video_model(arguments: dict[str, Any]) -> bool:

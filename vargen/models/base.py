@@ -151,6 +151,7 @@ class Model(Stack):
         truncates_pixels: Whether its authors truncate to bytes; otherwise they round.
         prompts_every_position: Whether its prefixes have `vectors`.
         unused_settings: Fields of `Sampling` that mean nothing to it, and may not be changed.
+        several_sizes: Whether `layout` takes other sizes than that of `grid`.
         reads_prompts: If not, each image or video that it is given stands for a prompt.
         keeps_tokens: Whether it can draw around given tokens, and so redraw a part of an image.
         has_probabilities: Whether those of its tokens are known.
@@ -169,6 +170,7 @@ class Model(Stack):
     gpu_precision: str = "bf16"
     truncates_pixels: bool = False
     prompts_every_position: bool = False
+    several_sizes: bool = False
     reads_prompts: bool = True
     keeps_tokens: bool = True
     has_probabilities: bool = True
@@ -289,8 +291,8 @@ class Model(Stack):
     ) -> ImagePrompt:
         """The prompt for an image-to-image `task`. `height` and `width` are those of one panel."""
         raise VargenError(
-            f"{self.name} has no image-to-image prompt. Use lumina-mgpt-2.0-omni; or give a mask, "
-            "to redraw a part of the image."
+            f"{self.name} has no image-to-image prompt. Use lumina-mgpt-2.0-omni"
+            f"{'; or give a mask, to redraw a part of the image' * self.keeps_tokens}."
         )
 
     @abstractmethod
@@ -328,10 +330,15 @@ class Model(Stack):
         if height not in (None, own_height) or width not in (None, own_width):
             raise VargenError(
                 f"{self.name} draws only {own_width}x{own_height} pictures, but width={width} and "
-                f"height={height} were requested. Omit them, or run `vargen models` to find a "
-                "model of that size."
+                f"height={height} were requested. Omit them. {self.advise_on_size()}"
             )
         return Layout(*self.grid)
+
+    def advise_on_size(self) -> str:
+        """How to get a picture of another size than its default."""
+        if self.several_sizes:
+            return "height and width (--height, --width) choose among the sizes that it can draw."
+        return "`vargen models` lists models of other sizes."
 
     def size_of(self, layout: Layout) -> dict[str, int]:
         """The arguments of `layout` that give this one."""

@@ -67,8 +67,10 @@ def load_model(
             locate(part)
     if entry is not None:
         _check_published(entry, origin, names)
-        if check and (core := published_core(entry.alias)):
-            check(core)
+        if twin := published_twin(entry.alias):
+            _check_options(origin, twin, twin.core.heads if entry.file else None)
+            if check:
+                check(twin.core)
     if adapter is None:
         _refuse_adapter_beside(folder, name, entry is None and not folder.at_hand(file or CONFIG))
     with own_settings():
@@ -94,10 +96,10 @@ def random_model(alias: str) -> Model:
     return build(entry, entry.shape)
 
 
-def published_core(source: str | Path) -> CoreConfig | None:
-    """The transformer that an alias would download."""
+def published_twin(source: str | Path) -> Model | None:
+    """What an alias would download, with random weights."""
     entry = recognition.named_entry(source)
-    return random_model(entry.alias).core if entry and entry.shape else None
+    return random_model(entry.alias) if entry and entry.shape else None
 
 
 def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Model:
@@ -132,7 +134,7 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
         config = folder.file(CONFIG)
         model = call(family.open_folder, origin, Settings(read_json(config), str(config)))
     model.source_files = model.weight_files or (file.files if file else ())
-    _check_options(origin, model.grid[0] * model.scale, model.core.heads)
+    _check_options(origin, model, model.core.heads)
     if (replacement := origin.replacement) is not None:
         model.adopt(replacement, str(tokenizer))
         if (codes := len(replacement.code_vectors())) != model.code_count:
@@ -161,18 +163,17 @@ def _refuse_adapter_beside(folder: Folder, name: str, fresh: bool) -> None:
 
 def _check_published(entry: Entry, origin: Origin, classes: object = None) -> None:
     """Options that contradict a published model would load cleanly and draw noise."""
-    _check_options(origin, entry.size, entry.shape.heads if entry.shape and entry.file else None)
     if origin.text_encoder is not None and entry.prompts == "class":
         raise VargenError(f"{origin.name} draws classes, so it has no text_encoder. Omit it.")
     if classes is not None and entry.prompts != "class":
         raise VargenError(f"{origin.name} draws from text, so it has no classes. Omit them.")
 
 
-def _check_options(origin: Origin, size: int, heads: int | None) -> None:
-    if origin.size not in (None, size):
+def _check_options(origin: Origin, model: Model, heads: int | None) -> None:
+    if origin.size not in (None, size := model.grid[0] * model.scale):
         raise VargenError(
             f"{origin.name} draws {size} px pictures, but size={origin.size} was requested. Omit "
-            "size; height and width choose among the sizes that a model can draw."
+            f"size. {model.advise_on_size()}"
         )
     if heads is not None and origin.heads not in (None, heads):
         raise VargenError(

@@ -65,6 +65,7 @@ class VideoModel(Model):
     input_frames: int
     examples = (NO_PROMPT,)
     reads_prompts = False
+    several_sizes = True
     unused_settings = ("guidance_scale", "guidance_interval")
 
     def condition(self, prompt: Prompt, negative: str | None, layout: Layout) -> Conditioning:

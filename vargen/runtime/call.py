@@ -71,7 +71,7 @@ class Call:
         prompts: list[Prompt] = [NO_PROMPT]
         if model.reads_prompts:
             embeds, mask = arguments.prompt_embeds, arguments.prompt_attention_mask
-            prompts = request.list_prompts(arguments.prompt, embeds, mask)
+            prompts = request.list_prompts(arguments.prompt, embeds, mask, model.examples)
         images = request.count_images(len(prompts), arguments.num_images_per_prompt)
         self.layout: Layout
         self.grids: list[Tensor] = []

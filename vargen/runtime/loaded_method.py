@@ -45,9 +45,8 @@ class LoadedMethod:
     ) -> None:
         self.network, self.source, self.pixels, self.idle = network, dict(source), pixels, idle
         model = network.model
-        self._method = parse_method(default_method(model) if method is None else method).fitted(
-            model
-        )
+        asked = default_method(model) if method is None else method
+        self._method = parse_method(asked, model).fitted(model)
         self.drafter: LoadedModel | None = None
         self.proposer: ProposerFactory | None = None
         if (draft := self._method.draft) and not self._method.proposer:

@@ -21,18 +21,18 @@ from vargen.utils.sampling import Sampling, check_number
 DEFAULT_BATCH = {"cpu": 8, "mps": 8}
 GPU_BATCH = 32
 PREFIX_BUCKET = 64
-_STEPS = "The steps follow from the image's size and the method. Use method='exact', for example."
+_STEPS = "The steps follow from the image's size and the method. See `vargen methods`."
 # For arguments that diffusers and transformers have taught people.
 INSTEAD = {
     "num_inference_steps": _STEPS,
     "timesteps": _STEPS,
-    "max_new_tokens": "The number of tokens follows from the size: see `height` and `width`.",
+    "max_new_tokens": "The number of tokens follows from the image's size. Omit it.",
     "do_sample": "Use temperature=0 for greedy decoding.",
     "cfg_scale": "Use guidance_scale.",
     "cfg_weight": "Use guidance_scale.",
     "num_return_sequences": "Use num_images_per_prompt.",
-    "latents": "The noise comes from the seed. Use seed, or known_tokens to fix some tokens.",
-    "strength": "Tokens are kept or redrawn, never partly. Use image with mask_image.",
+    "latents": "The noise comes from the seed. Use seed.",
+    "strength": "Tokens are kept or redrawn, never partly. Omit it.",
     "negative_prompt_embeds": "Use negative_prompt.",
     "callback": "Use callback_on_step_end.",
     "callback_on_step_end_tensor_inputs": "The callback always gets indices, tokens and settled.",
@@ -55,15 +55,18 @@ def _check_text(kind: str, text: Any) -> str:
     return text.encode(errors="replace").decode()  # a shell can pass bytes that are not text
 
 
-def _check_prompt(prompt: Any) -> str | int:
+def _check_prompt(prompt: Any, examples: Sequence[str]) -> str | int:
     if isinstance(prompt, Integral) and not isinstance(prompt, bool):
         return int(prompt)
     if not (text := _check_text("prompt", prompt)).strip():
-        raise VargenError("A prompt is empty. Describe a picture, such as 'red apple'.")
+        example = "".join(f", such as {one!r}" for one in examples[:1])
+        raise VargenError(f"A prompt is empty. Describe a picture{example}.")
     return text
 
 
-def list_prompts(prompt: Any, embeds: Tensor | None, mask: Tensor | None) -> list[Prompt]:
+def list_prompts(
+    prompt: Any, embeds: Tensor | None, mask: Tensor | None, examples: Sequence[str] = ()
+) -> list[Prompt]:
     """The call's prompts. Embeddings [prompts, tokens, features] lose their masked rows."""
     if (prompt is None) == (embeds is None):
         raise VargenError("Pass either prompt or prompt_embeds, but not both.")
@@ -72,7 +75,7 @@ def list_prompts(prompt: Any, embeds: Tensor | None, mask: Tensor | None) -> lis
             raise VargenError("prompt_attention_mask goes with prompt_embeds. Omit it.")
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         listed = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes)
-        return [_check_prompt(one) for one in (prompt if listed else [prompt])]
+        return [_check_prompt(one, examples) for one in (prompt if listed else [prompt])]
     embeds = torch.as_tensor(embeds, device="cpu").detach()
     mask = embeds.new_ones(embeds.shape[:2]) if mask is None else mask
     mask = torch.as_tensor(mask, device="cpu")

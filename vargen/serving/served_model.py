@@ -86,7 +86,7 @@ class ServedModel:
         if isinstance(text, str) and len(text) <= MAX_CHARACTERS:
             self._check_numbers(text)
         # Fitting may name a second model, which counts too.
-        method = parse_method(text).fitted(self.pipe.model)  # type: ignore[arg-type]
+        method = parse_method(text, self.pipe.model).fitted(self.pipe.model)  # type: ignore[arg-type]
         given = dict(method.given)
         for key, value in method.given.items():
             option = method.accepted[key]
@@ -106,7 +106,7 @@ class ServedModel:
     def _check_numbers(self, text: str) -> None:
         """Before the library does, which would advise a value within its own, wider limits."""
         name, _, pairs = text.partition(":")
-        method = parse_method(name)
+        method = parse_method(name, self.pipe.model)
         method.check(self.pipe.model)
         options = self.options(method.kind)
         for pair in pairs.split(","):

@@ -108,6 +108,14 @@ class UnknownPrompt(VargenError):
         self.problem = problem
 
 
+class UnknownInMethod(VargenError):
+    """A method string, `text`, has an unknown name or key. The advice is better with a model."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
 class FaultyMethod(VargenError):
     """A decoding method broke its contract. The loop adds the method's name to the message."""
 

@@ -73,6 +73,7 @@ class Emu3(LlamaFamily):
 
     prefixes = _PREFIXES
     defaults = Sampling(guidance_scale=3.0, top_k=2048)
+    several_sizes = True
 
     def __init__(
         self, name: str, config: Settings, checkpoint: Checkpoint, text: Vocabulary

@@ -145,6 +145,7 @@ class Lumina(LlamaFamily):
     """
 
     prefixes = _PREFIXES
+    several_sizes = True
 
     def __init__(
         self,
