@@ -80,7 +80,7 @@ def test_folders_whole_and_sharded(tmp_path, weights, save, stem):
     (tmp_path / f"{stem}.index.json").write_text(json.dumps(index))
     assert_holds(open_checkpoint(tmp_path), weights)
     (tmp_path / f"half-{stem}").unlink()
-    with pytest.raises(VargenError, match=f"lacks half-{stem}"):
+    with pytest.raises(VargenError, match=f"lacks 'half-{stem}"):
         open_checkpoint(tmp_path)
     assert list(open_checkpoint(tmp_path, prefixes=("t",))) == ["table", "twin"]
 

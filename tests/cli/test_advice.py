@@ -44,10 +44,10 @@ def test_height_is_suggested_only_where_it_works(alias):
         load_model(alias, size=512)
     model = load_model(alias) if alias == "mini" else random_model(alias)
     if "--height" in str(error.value):
-        assert model.size_of(model.layout(512, 512)) == {"height": 512, "width": 512}
+        assert model.size_of(model.layout(512))["height"] == 512
     else:
         with pytest.raises(VargenError, match="draws only"):
-            model.layout(512, 512)
+            model.layout(512)
 
 
 @pytest.mark.filterwarnings("error::vargen.VargenWarning")

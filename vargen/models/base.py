@@ -337,7 +337,7 @@ class Model(Stack):
     def advise_on_size(self) -> str:
         """How to get a picture of another size than its default."""
         if self.several_sizes:
-            return "height and width (--height, --width) choose among the sizes that it can draw."
+            return "For other proportions, give height or width (--height, --width)."
         return "`vargen models` lists models of other sizes."
 
     def size_of(self, layout: Layout) -> dict[str, int]:

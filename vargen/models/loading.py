@@ -71,10 +71,8 @@ def load_model(
             _check_options(origin, twin, twin.core.heads if entry.file else None)
             if check:
                 check(twin.core)
-    if adapter is None:
-        _refuse_adapter_beside(folder, name, entry is None and not folder.at_hand(file or CONFIG))
     with own_settings():
-        model = _open(origin, tokenizer, ema)
+        model = _open(origin, tokenizer, ema, adapter_stated=adapter is not None)
     if names is not None:
         if not isinstance(model, ClassModel):
             raise VargenError(f"{name} draws from text, so it has no classes. Omit them.")
@@ -102,9 +100,12 @@ def published_twin(source: str | Path) -> Model | None:
     return random_model(entry.alias) if entry and entry.shape else None
 
 
-def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Model:
+def _open(
+    origin: Origin, tokenizer: str | Path | None, ema: bool | None, adapter_stated: bool
+) -> Model:
     """A file's keys tell its family. If they do not, or no file is named, config.json does."""
     folder, name = origin.folder, origin.name
+    fresh = origin.entry is None and not folder.at_hand(origin.file or CONFIG)
     file = open_checkpoint(folder.file(origin.file)) if origin.file else None
     by_keys = file and recognition.file_family(file)
     if not by_keys:
@@ -119,6 +120,8 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
     )
     if origin.text_encoder is not None and not family.reads_text_encoder:
         raise VargenError(f"{name} has no text_encoder. Omit it.")
+    if not adapter_stated:
+        _refuse_adapter_beside(folder, name, fresh)
     if tokenizer is not None:
         access = replace(folder.access, revision=None)
         origin = replace(origin, replacement=call(family.open_tokenizer, tokenizer, access))
@@ -147,7 +150,7 @@ def _open(origin: Origin, tokenizer: str | Path | None, ema: bool | None) -> Mod
 
 
 def _refuse_adapter_beside(folder: Folder, name: str, fresh: bool) -> None:
-    """The weights may or may not include it. The hub is asked only before a `fresh` download."""
+    """The weights may or may not include it. The hub is asked only with a `fresh` download."""
     fix = None
     with suppress(VargenError):  # the model's own download explains it
         if (folder.optional if fresh else folder.at_hand)(ADAPTER_CONFIG):

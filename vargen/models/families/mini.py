@@ -256,7 +256,7 @@ def open_folder(origin: Origin, _: Settings) -> MiniModel:
     folder = origin.folder
     config = MiniConfig.read(folder.file(CONFIG_FILE))
     borrows = Path(folder.place).resolve().parent == BUNDLED and not folder.at_hand(WORDS_FILE)
-    _, checkpoint = origin.unpack(open_checkpoint(folder.file(origin.file or WEIGHTS_FILE)))
+    checkpoint = origin.unpack(open_checkpoint(folder.file(origin.file or WEIGHTS_FILE)))[1]
     shared = Folder(MINI_FOLDER) if borrows else folder
     # Training goes on to the other networks after the transformer, so its file alone tells little.
     others = (WORDS_FILE, TOKENIZER_FILE, *[REFINER_FILE] * bool(config.refiner_layers))
