@@ -57,7 +57,7 @@ def test_any_other_text_gets_a_clear_error(start, text):
         ("lantern:delta=nan", "from 0.0 to 1.0"),
         ("sjd:window", "sjd:window=VALUE"),
         ("sjd:window=2,window=3", "twice"),
-        ("ar:window=2", "Unknown ar option"),
+        ("ar:window=2", "ar has no option .window"),
     ],
 )
 def test_a_mistake_names_the_nearest_valid_choice(text, hint):

@@ -173,5 +173,5 @@ def test_plain_chameleon_and_missing_codes_are_refused(folders, tmp_path):
         load_model(folder)
     per_head = {key: x.repeat(4, 1) for key, x in weights.items() if re.search("[qk]_norm", key)}
     save_file(weights | per_head, folder / "model.safetensors")
-    with pytest.raises(VargenError, match="Chameleon and Anole"):
+    with pytest.raises(VargenError, match="Chameleon or Anole"):
         load_model(folder)
