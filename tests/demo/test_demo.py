@@ -18,7 +18,7 @@ from toy import toy_pipeline
 
 from vargen import VargenError
 from vargen.demo.reports import read_report
-from vargen.demo.server import serving
+from vargen.demo.server import MAX_BODY_BYTES, serving
 from vargen.demo.service import DemoService
 from vargen.png import read_settings
 
@@ -121,7 +121,7 @@ def test_it_is_private_and_serves_no_file(site):
         assert web.get("config").json()["analytics_enabled"] is False
         assert web.get(f"gradio_api/file={shared}").status_code == 403
         assert web.post("gradio_api/upload", files={"files": b"text"}).status_code == 403
-        refusal = web.post("gradio_api/queue/join", json={"data": ["x" * 10**5]})
+        refusal = web.post("gradio_api/queue/join", json={"data": ["x" * MAX_BODY_BYTES]})
         assert refusal.status_code == 413 and "Shorten it" in refusal.json()["error"]
     shared.unlink()
 
@@ -148,7 +148,7 @@ def test_the_command_serves_until_interrupted(vargen, monkeypatch, tmp_path):
     monkeypatch.setattr("vargen.cli.demo._wait", visit)
     result = vargen("demo", "--port", port, "--run", make_run(tmp_path / "run"))
     assert result.lines == [f"http://127.0.0.1:{port}/"]
-    assert "A report" in pages[0] and '"mini-lpd"' in pages[0] and '"mini-photo"' in pages[0]
+    assert all(text in pages[0] for text in ("A report", "mini-lpd", "mini-photo"))
     socket.create_server(("127.0.0.1", port)).close()  # it has let go of the port
 
 

@@ -1,10 +1,12 @@
 """The demo in a real browser. One page serves all the tests, as it is slow to load."""
 
+import io
 import re
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from held import PATIENCE, Held, holding, until
 from PIL import Image
@@ -42,9 +44,12 @@ expect.set_options(timeout=1000 * PATIENCE)
 @pytest.fixture(scope="module")
 def site(mini, tmp_path_factory):
     queries = VargenPipeline.from_pretrained("mini-lpd", device="cpu")
+    photo = VargenPipeline.from_pretrained("mini-photo", device="cpu")
     held, toy = Held(mini.model), toy_pipeline(rows=8, columns=8)
     toy.model.examples = ["a"]
-    service = DemoService({"mini": mini, "mini-lpd": queries, "held": held, "toy": toy})
+    service = DemoService(
+        {"mini": mini, "mini-lpd": queries, "held": held, "toy": toy, "photo": photo}
+    )
     plan = Plan(["zipar"], num_images=2, features="none", latency_images=1, audit_images=0)
     run_benchmark(toy, plan.checked(), folder := tmp_path_factory.mktemp("run"))
     report = read_report(folder) + HOSTILE
@@ -55,8 +60,8 @@ def site(mini, tmp_path_factory):
         sync_playwright() as driver,
     ):
         browser = driver.chromium.launch(executable_path=BROWSER)
-        page, faults = browser.new_page(reduced_motion="reduce"), []
-        page.set_default_timeout(1000 * PATIENCE)
+        page, faults = browser.new_context(reduced_motion="reduce").new_page(), []
+        page.context.set_default_timeout(1000 * PATIENCE)
         own = (relay.address, "data:", "blob:")
         page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
         page.on("pageerror", lambda error: faults.append(error))
@@ -75,13 +80,11 @@ def no_script_fails_and_no_other_host_is_asked(site):
 
 
 def field(tab, name):
-    return tab.get_by_label(name, exact=True).and_(tab.locator("input, textarea"))
+    return tab.get_by_label(name, exact=True)
 
 
 def choose(tab, name, value):
-    if field(tab, name).input_value() != value:
-        field(tab, name).click()
-        tab.page.get_by_role("option", name=value, exact=True).click()
+    field(tab, name).select_option(value)
 
 
 def open_tab(site, name, model="mini", *methods, size=DESKTOP, prompt="fox", seed="", images=1):
@@ -91,13 +94,16 @@ def open_tab(site, name, model="mini", *methods, size=DESKTOP, prompt="fox", see
     tab = site.page.get_by_role("tabpanel")
     if name != "Benchmark":
         choose(tab, "Model", model)
+        tab.locator("details:has(.vg-sampling)").evaluate("details => { details.open = true }")
+        tab.get_by_role("button", name="Use the model's defaults").click()
+        tab.get_by_text("Sampling", exact=True).click()
         for title, method in zip(["Method"] if images else ["Left", "Right"], methods, strict=True):
-            field(tab, f"{title} options").fill(method.partition(":")[2])
             choose(tab, title, method.partition(":")[0])
+            field(tab, f"{title} options").fill(method.partition(":")[2])
         field(tab, "Prompt").fill(prompt)
         field(tab, "Seed").fill(seed)
         if images:
-            field(tab, "number input for Images").fill(str(images))
+            field(tab, "Images").fill(str(images))
     return tab
 
 
@@ -133,8 +139,8 @@ def download(link, path):
 
 def test_a_change_of_model_keeps_what_the_visitor_changed_and_no_more(site):
     tab = generate_tab(site, method="exact", prompt="rocket on blue", images=2)
-    tab.get_by_role("button", name="Sampling").click()
-    guidance = field(tab, "number input for Guidance (CFG)")
+    tab.get_by_text("Sampling", exact=True).click()
+    guidance = field(tab, "Guidance (CFG)")
     usual = {name: f"{one.model.defaults.guidance_scale:g}" for name, one in pipes(site)}
     assert usual["mini"] != usual["mini-lpd"]
     expect(guidance).to_have_value(usual["mini"])
@@ -143,21 +149,131 @@ def test_a_change_of_model_keeps_what_the_visitor_changed_and_no_more(site):
     expect(field(tab, "Method")).to_have_value("locality")
     expect(guidance).to_have_value(usual["mini-lpd"])
     expect(field(tab, "Prompt")).to_have_value("rocket on blue")
-    expect(field(tab, "number input for Images")).to_have_value("2")
-    field(tab, "Method").click()
+    expect(field(tab, "Images")).to_have_value("2")
     suited = offered_methods(site.service.models["mini-lpd"])
-    expect(site.page.get_by_role("option")).to_have_text([re.compile(name) for name in suited])
+    expect(field(tab, "Method").locator("option")).to_have_text(suited)
 
-    guidance.fill("9")
-    expect(tab.get_by_role("button", name="Reset to default value")).to_have_count(0)
+    guidance.fill(usual["mini"])  # typed, though it is the next model's default
+    for model in ("mini", "mini-lpd"):
+        choose(tab, "Model", model)
+        expect(guidance).to_have_value(usual["mini"])
     tab.get_by_role("button", name="Use the model's defaults").click()
     expect(guidance).to_have_value(usual["mini-lpd"])
-    tab.get_by_role("button", name="Sampling").click()
 
-    field(tab, "Method options").fill("steps=8")
+
+def test_options_go_where_they_do_not_apply_and_stay_where_they_do(site):
+    tab = generate_tab(site, method="exact:window=4,draft=mini-drafter")
+    options = field(tab, "Method options")
+    for name, value, kept in [
+        ("Method", "zipar", "window=4"),
+        ("Method", "sjd", "window=4,draft=mini-drafter"),
+        ("Model", "photo", "window=4"),
+        ("Model", "mini", "window=4,draft=mini-drafter"),
+        ("Method", "mc-sjd:draft=mini-drafter", "window=4"),
+        ("Model", "photo", "window=4"),
+    ]:
+        choose(tab, name, value)
+        expect(options).to_have_value(kept)
+    expect(field(tab, "Method")).to_have_value("mc-sjd")
     choose(tab, "Model", "mini")
-    expect(tab.get_by_text("Locality-aware groups")).to_be_visible()
-    expect(field(tab, "Method options")).to_have_value("steps=8")
+    choose(tab, "Method", "ar")
+    expect(options).to_have_value("")
+    run(tab)
+    expect(tab.locator(".vg-heading p")).to_have_text("mini · ar")
+    expect(tab.locator(".vg-mistake, .vg-failure")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("box", "wrong", "allowed"),
+    [
+        ("Images", "100", "a whole number from 1 to 4"),
+        ("Guidance (CFG)", "100", "a number from 1 to 20"),
+        ("Temperature", "100", "a number from 0 to 2"),
+        ("Top-k (0 keeps all)", "1.5", "a whole number from 0 to "),
+        ("Top-p", "100", "a number from 0.01 to 1"),
+    ],
+)
+def test_a_wrong_or_missing_number_names_its_box_and_range(site, caplog, box, wrong, allowed):
+    tab = generate_tab(site)
+    tab.get_by_text("Sampling", exact=True).click()
+    for text in (wrong, ""):
+        field(tab, box).fill(text)
+        run(tab, lambda: field(tab, box).press("Enter"))
+        expect(failure(tab)).to_contain_text(f"{box} must be {allowed}")
+        expect(failure(tab)).to_contain_text(re.compile(rf"not '?{text}'?\."))
+        expect(failure(tab)).to_be_in_viewport()
+    assert not [record for record in caplog.records if record.exc_info]
+
+
+def test_idle_tabs_hold_no_connection_and_a_closed_one_stops_its_work(site):
+    """A browser gives all its tabs together six connections to a host."""
+    others = [site.page.context.new_page() for _ in range(6)]
+    for other in others:
+        other.goto(site.relay.address)
+        expect(field(other, "Prompt").first).to_have_value("red apple")
+    site.page.bring_to_front()
+    run(tab := generate_tab(site, prompt="pizza"))
+    expect(tab.get_by_role("heading", level=2)).to_have_text("pizza")
+    expect(status(tab)).to_have_text("Done")
+
+    others[0].bring_to_front()
+    tab = generate_tab(SimpleNamespace(page=others[0]), "held", "ar")
+    tab.locator(".vg-start").click()
+    expect(status(tab)).to_have_text("Drawing, 50%")
+    for other in others:
+        other.close()
+    until(lambda: site.service.worker.load() == [])
+
+
+def test_a_search_finds_synonyms_first_and_says_when_nothing_matches(site):
+    tab = generate_tab(site)
+    tab.get_by_text("All 320 subjects").click()
+    box, found = field(tab, "Search the subjects"), tab.locator(".vg-subjects .vg-chip:visible")
+    box.fill("qzx")
+    expect(tab.locator(".vg-subjects").get_by_role("status")).to_contain_text("No match")
+    expect(found).to_have_count(0)
+    box.fill("Car")
+    expect(tab.get_by_text("No match")).to_have_count(0)
+    expect(found).to_contain_text(["automobile", "police car", "taxi", "carrot"])  # in this order
+    box.press("Enter")
+    expect(field(tab, "Prompt")).to_have_value("automobile")
+
+
+def test_the_keyboard_works_the_lists_on_a_phone_in_the_dark(site):
+    tab, keys = race_tab(site, "ar", "ar", "mini", size=PHONE), site.page.keyboard
+    site.page.evaluate("document.body.classList.add('dark')")
+    field(tab, "Model").focus()
+    for name in ("Seed", "Left", "Left options", "Right", "Right options"):
+        keys.press("Tab")
+        expect(field(tab, name)).to_be_focused()
+        expect(tab.locator("select:open")).to_have_count(0)
+    keys.press("Shift+Tab")
+    keys.press("ArrowDown")
+    expect(field(tab, "Right")).to_have_value("exact")
+    expect(field(tab, "Right")).to_have_css("color-scheme", "dark")  # which its open list follows
+    shown = Image.open(io.BytesIO(field(tab, "Right").screenshot())).convert("L")
+    darkest, lightest = shown.crop((8, 8, 80, shown.height - 8)).getextrema()
+    field(tab, "Left").focus()
+    for key in ("Space", "ArrowDown"):
+        keys.press(key)
+    expect(tab.locator("select:open")).to_have_count(1)
+    keys.press("Tab")
+    expect(tab.locator("select:open")).to_have_count(0)
+    site.page.evaluate("document.body.classList.remove('dark')")
+    assert darkest < 40 and lightest > 180
+
+
+def test_on_a_low_screen_the_verdict_comes_into_view_and_is_announced(site):
+    tab = race_tab(site, "ar", "exact", "held", size={"width": 1366, "height": 650}, prompt="fox")
+    tab.locator(".vg-start").click()
+    expect(status(tab)).to_contain_text("Timing")
+    spoken = tab.locator(".vg-spoken[role=status]")
+    expect(spoken).to_be_empty()
+    tab.get_by_text("Sampling", exact=True).click()
+    field(tab, "Negative prompt").scroll_into_view_if_needed()
+    site.held.free.set()
+    expect(tab.locator(".vg-comparison")).to_be_in_viewport(ratio=1)
+    expect(spoken).to_contain_text("fewer steps with exact. Identical in every pixel")
 
 
 def pipes(site):
@@ -172,15 +288,14 @@ def test_from_the_keyboard_to_a_download(site, mini, tmp_path):
     expect(tab.get_by_text("SJD", exact=True)).to_be_visible()
     expect(field(tab, "Method options")).to_have_value("window=2")  # typed before the method
 
-    field(tab, "Method").select_text()
-    keys.type("zipar")
+    field(tab, "Method").focus()
+    keys.type("zipa")
     keys.press("Tab")
     keys.press("ControlOrMeta+a")
     keys.type("w")
     expect(tab.get_by_text("ZipAR", exact=True)).to_be_visible()  # the server has replied
     keys.type("indow=4")
     expect(field(tab, "Method options")).to_have_value("window=4")
-    expect(site.page.get_by_role("listbox")).to_have_count(0)
 
     field(tab, "Seed").fill("13")
     run(tab, lambda: field(tab, "Seed").press("Enter"))
@@ -286,7 +401,7 @@ def test_a_press_during_a_drawing_restarts_it_and_stop_ends_it(site):
     until(lambda: site.service.worker.load() == [])
 
 
-def test_painted_cells_are_redrawn_and_the_others_kept(site, mini, tmp_path):
+def test_a_redrawn_picture_comes_with_what_draws_it_again(site, mini, vargen, tmp_path):
     tab, keys = generate_tab(site, method="exact", seed="5"), site.page.keyboard
     run(tab)
     expect(tab.locator(".vg-window")).to_have_text(re.compile(r"chose window \d+"))
@@ -308,13 +423,56 @@ def test_painted_cells_are_redrawn_and_the_others_kept(site, mini, tmp_path):
     run(tab, lambda: keys.press("Enter"))
     expect(dialog).to_be_hidden()
 
-    known = mini("fox", seed=5).tokens[0].clone()
-    known[12, 2:14] = known[9, 8:10] = -1
-    expected = mini("pizza", seed=5, known_tokens=known)
-    name = download(tab.get_by_role("link", name="PNG"), path := tmp_path / "image.png")
-    assert name == "pizza-redrawn-5.png"
-    assert read_settings(path) == expected.settings[0]
-    assert Image.open(path).tobytes() == expected.images[0].tobytes()
+    for text in ("PNG", "Original", "Mask"):
+        name = download(tab.get_by_role("link", name=text), tmp_path / "saved")
+        (tmp_path / "saved").rename(tmp_path / name)
+    original, mask = (Image.open(f"pizza-redrawn-5-{one}.png") for one in ("original", "mask"))
+    assert original.tobytes() == mini("fox", seed=5).images[0].tobytes()
+    assert read_settings("pizza-redrawn-5-original.png").seed == 5
+    painted = np.zeros((16, 16), np.uint8)
+    painted[12, 2:14] = painted[9, 8:10] = 255
+    assert np.array_equal(mask, painted.repeat(4, 0).repeat(4, 1))
+
+    again = vargen(*tab.locator(".vg-origin code").inner_text().split()[1:])
+    assert "Warning" not in again.err
+    redrawn = Image.open("pizza-redrawn-5.png").tobytes()
+    assert Image.open(again.lines[0]).tobytes() == redrawn != original.tobytes()
+
+
+def paint(tab, prompt):
+    """Open the last picture's editor, and paint its middle."""
+    tab.get_by_role("button", name="Edit").last.click()
+    tab.page.keyboard.press("Space")
+    field(tab, "Redraw as").fill(prompt)
+
+
+def test_cancelling_an_edit_leaves_the_prompt(site):
+    run(tab := generate_tab(site))
+    for leave in (tab.get_by_role("button", name="Cancel").click, lambda: tab.press("Escape")):
+        paint(tab, "pizza")
+        leave()
+        expect(tab.get_by_role("dialog")).to_be_hidden()
+        expect(field(tab, "Prompt")).to_have_value("fox")
+
+
+@pytest.mark.parametrize("end", ["Stopped", "Done"])
+def test_the_original_can_be_had_back_after_a_redraw(site, end):
+    run(tab := generate_tab(site, method="ar", images=2))
+    links = tab.get_by_role("link", name="PNG")
+    before = [link.get_attribute("href") for link in links.all()]
+    seed = tab.locator("figcaption").last.get_by_text("seed").inner_text()
+    choose(tab, "Model", "held")
+    paint(tab, "pizza")
+    tab.get_by_role("button", name="Redraw").click()
+    expect(status(tab)).to_contain_text("Drawing")
+    site.held.free.set() if end == "Done" else tab.get_by_role("button", name="Stop").click()
+    expect(status(tab)).to_have_text(end)
+    expect(tab.get_by_role("link", name="Original")).to_have_attribute("href", before[1])
+
+    tab.get_by_role("button", name=f"Back to the original, {seed}").click()
+    expect(tab.get_by_role("heading", level=2)).to_have_text("fox")
+    assert [link.get_attribute("href") for link in links.all()] == before
+    expect(tab.get_by_role("button", name="Edit")).to_have_count(2)
 
 
 def test_a_race_against_itself_has_no_winner_and_two_file_names(site, tmp_path):

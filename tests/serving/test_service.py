@@ -3,11 +3,12 @@
 import re
 
 import pytest
-import torch
 
 from vargen import VargenError, VargenPipeline
 from vargen.acceleration import method_names, parse_method
-from vargen.demo.requests import offered_methods, redraw
+from vargen.demo.editing import redraw
+from vargen.demo.encoding import data_url
+from vargen.demo.requests import offered_methods
 from vargen.demo.service import DemoService
 
 
@@ -78,22 +79,25 @@ def test_every_listed_method_is_accepted(service):
         assert list(map(str, service.check("fox", name, listed).methods)) == listed
 
 
-def test_a_redraw_keeps_what_is_not_painted(service):
-    results = [None, *service.models["mini"].pipe.stream("fox", seed=3, method="zipar:window=1")]
+def test_a_redraw_takes_the_picture_and_masks_the_painted_cells(service, mini):
+    (drawn,) = mini.stream("fox", seed=3, method="zipar:window=1")
+    sent = {"turn": 0, "picture": data_url(drawn.image, drawn.settings), "cells": "0" * 254 + "10"}
     request = service.check("fox", seed=2, images=2)
-    cells = "0" * 254 + "10"
-    edited = redraw(request, results, 1, cells)
-    expected = results[1].tokens.clone()
-    expected[15, 14] = -1
-    assert torch.equal(edited.known_tokens, expected)
+    edited, _ = redraw(request, sent)
+    assert edited.options["image"].tobytes() == drawn.image.tobytes()
+    assert edited.options["mask_image"].getbbox() == (56, 60, 60, 64)
     assert "Seed 3 drew the original" in edited.notes[0]
-    assert not redraw(service.check("fox", seed=4), results, 1, cells).notes
+    assert not redraw(service.check("fox", seed=4), sent)[0].notes
 
-    for index in (0, 2, -1, "1", None):
-        with pytest.raises(VargenError, match="no longer has that image"):
-            redraw(request, results, index, cells)
-    for wrong in ("0" * 256, "1", ["1"] * 256):
-        with pytest.raises(VargenError, match="Paint over"):
-            redraw(request, results, 1, wrong)
+    for change, message in [
+        ({"picture": None}, "damaged"),
+        ({"turn": "x"}, "damaged"),
+        ({"picture": data_url(drawn.image)}, "damaged"),
+        ({"picture": data_url(drawn.image.resize((65, 65)), drawn.settings)}, "Choose that"),
+        ({"picture": data_url(drawn.image.resize((2049, 2049)), drawn.settings)}, "damaged"),
+        ({"cells": "1" * 64}, r"drawn by mini\. Choose that model"),
+    ]:
+        with pytest.raises(VargenError, match=message):
+            redraw(request, sent | change)
     with pytest.raises(VargenError, match=r"drawn by mini\. Choose that model"):
-        redraw(service.check("fox", "mini-lpd"), results, 1, cells)
+        redraw(service.check("fox", "mini-lpd"), sent)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import base64
 import io
-import json
 
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
-from vargen.png import KEY, Settings
+from vargen.png import Settings, encode_image
 
 PREVIEW_SIDE = 384
 SMALL_SIDE = 128  # up to this an image is shown enlarged, with square pixels
@@ -16,11 +15,7 @@ SMALL_SIDE = 128  # up to this an image is shown enlarged, with square pixels
 
 def png_base64(image: Image.Image, settings: Settings | None = None) -> str:
     """A PNG file with the settings inside, as `vargen generate` writes it."""
-    info, data = PngImagePlugin.PngInfo(), io.BytesIO()
-    if settings is not None:
-        info.add_text(KEY, json.dumps(settings.record()))
-    image.save(data, "PNG", pnginfo=info)
-    return base64.b64encode(data.getvalue()).decode()
+    return base64.b64encode(encode_image(image, "PNG", settings)).decode()
 
 
 def data_url(image: Image.Image, settings: Settings | None = None) -> str:

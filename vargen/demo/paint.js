@@ -1,11 +1,13 @@
 // Lets a visitor paint over cells of a finished image, by pointer or by keyboard.
-// Gradio runs this once, with `element` (which holds the dialog) and `trigger` in scope.
+// It continues `stage.js`.
 
-const find = (selector) => element.querySelector(selector);
-const [dialog, canvas, prompt] = ["dialog", "canvas", ".vg-words input"].map(find);
+const dialog = tab.querySelector("dialog");
+const find = (selector) => dialog.querySelector(selector);
+const [canvas, prompt] = ["canvas", ".vg-words input"].map(find);
 const SIDE = 32; // canvas pixels a cell
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
-let image, rows, columns, painted, cursor, stroke;
+const earlier = []; // the results that each edit started from
+let rows, columns, painted, cursor, stroke;
 
 function show() {
   const context = canvas.getContext("2d");
@@ -79,26 +81,31 @@ canvas.addEventListener("keydown", (event) => {
   show();
 });
 
-document.addEventListener("click", ({ target }) => {
+element.addEventListener("click", ({ target }) => {
+  if (target.matches(".vg-back")) {
+    props.value = earlier[target.dataset.turn];
+    tab.querySelector(".vg-start").focus({ preventScroll: true }); // this button goes
+  }
   if (!target.matches(".vg-edit")) return;
-  const { src } = target.closest("figure").querySelector("img");
+  const { src, alt } = target.closest("figure").querySelector("img");
   [rows, columns] = JSON.parse(target.dataset.grid);
-  if (find("img").src !== src) painted = Array(rows * columns).fill(false); // else mend the last try
-  [image, cursor, find("img").src] = [Number(target.dataset.image), [rows >> 1, columns >> 1], src];
+  // On the same picture, the last try can be mended.
+  if (find("img").src !== src) [painted, prompt.value] = [Array(rows * columns).fill(false), alt];
+  [cursor, find("img").src] = [[rows >> 1, columns >> 1], src];
   find(".vg-frame").style.cssText = target.closest("figure").firstElementChild.style.cssText;
   [canvas.width, canvas.height] = [columns * SIDE, rows * SIDE];
-  prompt.value = element.closest(".vg-tab").querySelector(".vg-prompt textarea").value;
   dialog.showModal();
   show();
 });
 
-prompt.addEventListener("input", () => vargen.setPrompt(element.closest(".vg-tab"), prompt.value));
 find(".vg-cancel").addEventListener("click", () => dialog.close());
 find(".vg-clear").addEventListener("click", () => {
   painted.fill(false);
   show();
 });
 // The form closes the dialog as well.
-find("form").addEventListener("submit", () =>
-  trigger("submit", { image, cells: painted.map(Number).join("") }),
-);
+find("form").addEventListener("submit", () => {
+  const turn = earlier.push(interrupted(props.value)) - 1;
+  const edit = { turn, picture: find("img").src, cells: painted.map(Number).join("") };
+  tab.dispatchEvent(new CustomEvent("vg-redraw", { detail: { edit, prompt: prompt.value } }));
+});

@@ -1,5 +1,5 @@
 // Replays a race: uncovers each lane's image and map as its measured steps go by.
-// Gradio runs this once, with `element` (the Race tab's panel) and `watch` in scope.
+// It continues `stage.js`.
 
 let current = 0; // a newer replay ends the one before
 
@@ -80,6 +80,9 @@ element.addEventListener("click", (event) => {
 watch("value", () => {
   current++;
   const stage = element.querySelector(".vg-stage[data-pace]");
-  if (stage && !matchMedia("(prefers-reduced-motion: reduce)").matches)
-    play(Number(stage.dataset.pace));
+  const verdict = [...element.querySelectorAll(".vg-comparison p")].map((one) => one.textContent);
+  tab.querySelector(".vg-spoken").textContent = verdict.join(". ");
+  if (!stage) return;
+  stage.querySelector(".vg-comparison").scrollIntoView({ block: "nearest" });
+  if (!matchMedia("(prefers-reduced-motion: reduce)").matches) play(Number(stage.dataset.pace));
 });

@@ -5,21 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import gradio as gr
 from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vargen.demo.page import build_page, read_asset
+from vargen.demo.page import build_page
 from vargen.demo.service import DemoService
-from vargen.demo.theme import theme
+from vargen.demo.views import asset
 from vargen.utils.errors import VargenError
 
-MAX_BODY_BYTES = 100_000
+MAX_BODY_BYTES = 8_000_000  # an edit brings its picture
 # The rest serve, fetch, upload or write files.
 OPEN_ROUTES = {
     *("app_id", "call", "cancel", "heartbeat", "info", "openapi.json"),
     *("queue", "reset", "run", "startup-events"),
 }
+# Its fonts come with Gradio, so the page asks no other host for anything.
+THEME = gr.themes.Base(
+    primary_hue="teal",
+    neutral_hue="slate",
+    font=[gr.themes.LocalFont("IBM Plex Sans", (400, 700)), gr.themes.Font("sans-serif")],
+    font_mono=[gr.themes.LocalFont("IBM Plex Mono", (400, 700)), gr.themes.Font("monospace")],
+).set(
+    body_background_fill="#f4f6f9",
+    body_background_fill_dark="#0c111b",
+    color_accent="*primary_700",
+)
 
 
 class Gate:
@@ -81,9 +93,8 @@ def serving(
                 _frontend=False,  # Gradio would fetch the page, and give up on a busy machine
                 prevent_thread_lock=True,
                 app_kwargs={"middleware": [Middleware(Gate)]},
-                theme=theme(),
-                css=read_asset("style.css"),
-                head=f"<script>{read_asset('page.js')}</script>",
+                theme=THEME,
+                css=asset("style.css"),
             )
         except OSError as error:
             raise VargenError(

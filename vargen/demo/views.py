@@ -12,9 +12,11 @@ import jinja2
 from vargen.acceleration import parse_method
 from vargen.acceleration.registry import spell
 from vargen.demo import comparison, racing
-from vargen.demo.encoding import SMALL_SIDE, data_url
+from vargen.demo.editing import Edit
+from vargen.demo.encoding import SMALL_SIDE, data_url, png_base64
 from vargen.demo.updates import Update
 from vargen.models.base import Model
+from vargen.models.conditioning import imagenet
 from vargen.models.conditioning.classes import ClassModel
 from vargen.models.families.mini import MiniModel
 from vargen.pipeline import VargenPipeline
@@ -39,7 +41,18 @@ _environment = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
 )
-_environment.filters |= {"url": data_url, "slug": slug}
+_environment.filters |= {"url": data_url, "png": png_base64, "slug": slug}
+_environment.policies["json.dumps_kwargs"] = {}  # lists keep their order
+
+
+def asset(name: str) -> str:
+    """A script or a style sheet of this package."""
+    return (HERE / name).read_text(encoding="utf-8")
+
+
+def small(model: Model) -> bool:
+    """Whether its images are shown enlarged."""
+    return max(model.grid) * model.scale <= SMALL_SIDE
 
 
 def render(macro: str, template: str = "form.html", **values: Any) -> str:
@@ -54,21 +67,23 @@ def failure(error: Exception) -> str:
 
 def benchmark(report: str | None) -> str:
     """A run's page in a frame that runs no script, or how to make a run."""
-    style = (HERE / "report.css").read_text(encoding="utf-8")
-    return render("benchmark", report=report, style=style)
+    return render("benchmark", report=report, style=asset("report.css"))
 
 
 def examples(model: Model) -> str:
     """A few prompts to press, and a list to search if the model knows only certain ones."""
-    every, noun = list(model.examples), "examples"
+    every: dict[str, dict[str, list[str]]] = {text: {} for text in model.examples}
+    noun = "examples"
     if isinstance(model, ClassModel):
-        every, noun = list(map(model.describe, range(model.classes))), "classes"
+        known = {names[0]: {"synonyms": names[1:]} for names in imagenet.class_names()}
+        every = {name: known.get(name, {}) for name in map(model.describe, range(model.classes))}
+        noun = "classes"
     elif isinstance(model, MiniModel):
         for group in model.config.terms.groups.values():
             if group.required:
-                every, noun = list(group.terms), "subjects"
+                every, noun = group.terms, "subjects"
                 break
-    listed = sorted(set(every), key=str.casefold) if len(every) <= MAX_SUBJECTS else []
+    listed = every if len(every) <= MAX_SUBJECTS else {}
     return render("examples", first=model.examples[:EXAMPLES], every=listed, noun=noun)
 
 
@@ -109,10 +124,9 @@ def method_card(text: str, name: object, service: Service) -> str:
     return render("method_card", method=method, promise=promise, rows=rows, mistake=mistake)
 
 
-def images(request: ImageRequest, update: Update) -> str:
+def images(request: ImageRequest, update: Update, edit: Edit | None) -> str:
     """The Generate tab's results."""
-    editable = request.pipe.model.keeps_tokens
-    return _results("images", request, update, shape=_shape(request), editable=editable)
+    return _results("images", request, update, edit=edit)
 
 
 def race(request: ImageRequest, update: Update) -> str:
@@ -133,7 +147,6 @@ def race(request: ImageRequest, update: Update) -> str:
         "race",
         request,
         update,
-        shape=_shape(request),
         replays=[json.dumps(replay, separators=(",", ":")) for replay in replays],
         comparisons=[comparison.by_seconds(lanes, pipe.device), comparison.by_steps(lanes)],
         identical=racing.identical(lanes),
@@ -144,7 +157,10 @@ def race(request: ImageRequest, update: Update) -> str:
 
 
 def _results(macro: str, request: ImageRequest, update: Update, **values: Any) -> str:
-    return render(macro, "results.html", request=request, update=update, **values)
+    rows, columns = request.pipe.model.grid
+    shape = f"aspect-ratio: {columns} / {rows};"
+    shape += "image-rendering: pixelated" * small(request.pipe.model)
+    return render(macro, "results.html", request=request, update=update, shape=shape, **values)
 
 
 def _message(error: Exception) -> list[str]:
@@ -154,11 +170,3 @@ def _message(error: Exception) -> list[str]:
     if isinstance(error, VargenError):
         return re.split(r"`(vargen [^`]*)`", str(error).encode(errors="replace").decode())
     return ["The demo's terminal has the cause."]
-
-
-def _shape(request: ImageRequest) -> str:
-    """The style of an image's frame."""
-    model = request.pipe.model
-    rows, columns = model.grid
-    small = max(rows, columns) * model.scale <= SMALL_SIDE
-    return f"aspect-ratio: {columns} / {rows}; image-rendering: {'pixelated' if small else 'auto'}"

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from vargen.acceleration import Method
 from vargen.pipeline import VargenPipeline
 from vargen.serving.served_model import ServedModel
@@ -44,7 +42,6 @@ class ImageRequest:
         methods: One, or for a race two.
         seed: That of its first image.
         options: The pipeline's other keywords.
-        known_tokens: The tokens to keep, and -1 elsewhere; int64 [rows, columns].
         notes: Warnings from before it was submitted.
     """
 
@@ -54,7 +51,6 @@ class ImageRequest:
     seed: int
     images: int
     options: dict[str, Any]
-    known_tokens: Tensor | None = None
     notes: tuple[str, ...] = ()
 
     @property
@@ -67,5 +63,4 @@ class ImageRequest:
 
     def arguments(self, index: int) -> dict[str, Any]:
         """Those of `Scheduler.add`, for one of its images."""
-        own = {"prompt": self.prompt, "seed": self.seed + index, "known_tokens": self.known_tokens}
-        return own | self.options
+        return {"prompt": self.prompt, "seed": self.seed + index} | self.options
