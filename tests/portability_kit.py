@@ -23,8 +23,8 @@ from vargen.checkpoints.config_file import Settings
 from vargen.engine.backends.cpu.quantisation import quantise_model
 from vargen.kernels.cpu.binding import load_kernel
 from vargen.models.families import emu3, janus, mar
+from vargen.models.families.backbones import Backbone
 from vargen.models.families.cosmos import clip_rotations
-from vargen.models.families.llama import Backbone
 from vargen.models.transformer.rotary import sequence_rotations
 from vargen.tokenizers import kl
 from vargen.tokenizers.vqgan import VQShape
@@ -44,7 +44,7 @@ def _save_llama(folder, config, shapes, special):
 
 
 def _save_janus(folder):
-    backbone = Backbone(Settings(LANGUAGE, "janus"), janus.LLAMA_DEFAULTS)
+    backbone = Backbone(Settings(LANGUAGE, "janus"))
     shapes = janus.generator_shapes(backbone, 256, 8, 32)
     vq = VQShape(widths=(32, 32), blocks=1, latent=16, codes=256)
     shapes |= {f"vq.{key}": shape for key, shape in vq.shapes().items()}

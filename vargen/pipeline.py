@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from vargen.engine.graphs import Execution
 from vargen.engine.loaded_model import LoadedModel, check_fits, choose_precision
 from vargen.models.adapters import adapted
 from vargen.models.base import Model
+from vargen.models.conditioning.class_names import read_class_names
 from vargen.models.inputs import ModelInputs
 from vargen.models.loading import load_model
 from vargen.runtime import requests as request
@@ -40,10 +41,23 @@ from vargen.runtime.streaming import stream_call
 from vargen.utils.arithmetic import FIRST, LATEST
 from vargen.utils.devices import free_memory
 from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.files import user_path
 from vargen.utils.sampling import check_number
+from vargen.utils.torch_settings import own_settings
 
 WARM_UP_STEPS = 4
 StepCallback = Callable[["VargenPipeline", int, int, dict[str, Any]], object]
+
+
+def _read_lora(
+    lora: str | Path | None, scale: float | None, access: Access
+) -> Adapter | Literal[False] | None:
+    """It is read first, so that a mistake in it shows before the model's download."""
+    if lora is None and scale is not None:
+        raise VargenError("lora_scale is the strength of an adapter. Give lora too, or omit it.")
+    if lora is None or lora == NO_ADAPTER:
+        return None if lora is None else False
+    return read_adapter(lora, 1.0 if scale is None else scale, None, replace(access, revision=None))
 
 
 class VargenPipeline:
@@ -65,6 +79,12 @@ class VargenPipeline:
         cuda_graphs: bool = True,
         arithmetic: int = LATEST,
     ) -> None:
+        if not isinstance(model, Model):
+            raise VargenError(
+                f"VargenPipeline takes one of vargen's models, not a {type(model).__name__}. Use "
+                "VargenPipeline.from_transformers for a language model, or from_pretrained for "
+                "an alias, a folder or a file."
+            )
         self.model = model
         self._compile, self._cuda_graphs = compile, cuda_graphs
         self._place(device_for(device, precision, backend, model), precision, backend, arithmetic)
@@ -113,18 +133,13 @@ class VargenPipeline:
             revision to local_files_only: How the hub is asked, as in those libraries.
         """
         request.refuse_unknown(unknown, sorted(locals().keys() - {"cls", "unknown"}), "Loading")
-        if lora is None and lora_scale is not None:
-            raise VargenError(
-                "lora_scale is the strength of an adapter. Give lora too, or omit it."
-            )
+        if isinstance(source, torch.nn.Module):
+            raise VargenError("from_pretrained takes a name. For a model, use from_transformers.")
         precision = name_precision(precision, dtype, torch_dtype) or "auto"
         likely = device_for(device, precision, backend)  # only a small model may go elsewhere
         resolved = choose_precision(precision, likely, backend)
         access = Access(revision, cache_dir, token, local_files_only)
-        adapter: Adapter | Literal[False] | None = False if lora == NO_ADAPTER else None
-        if lora is not None and lora != NO_ADAPTER:  # before the model's download
-            scale = 1.0 if lora_scale is None else lora_scale
-            adapter = read_adapter(lora, scale, access=replace(access, revision=None))
+        adapter = _read_lora(lora, lora_scale, access)
         model = load_model(
             source,
             size=size,
@@ -139,6 +154,92 @@ class VargenPipeline:
         )
         running: dict[str, Any] = {"compile": compile, "cuda_graphs": cuda_graphs}
         return cls(model, device, precision, backend=backend, arithmetic=arithmetic, **running)
+
+    @classmethod
+    def from_transformers(
+        cls,
+        lm: Any,
+        *,
+        grid: Sequence[int] | None = None,
+        codes: Sequence[int] | None = None,
+        prompt: Callable[[Any], Any] | str | Sequence[str | int] | None = None,
+        unconditional: Callable[[Any], Any] | str | Sequence[str | int] | None = None,
+        end_of_line: int | str | None = None,
+        class_ids: Sequence[int] | None = None,
+        classes: str | Path | Sequence[str] | None = None,
+        tokenizer: Any = None,
+        unit_range: bool | None = None,
+        text_tokenizer: Any = None,
+        sampling: Mapping[str, float] | None = None,
+        ignore_config: Sequence[str] | None = None,
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        backend: str = "auto",
+        compile: bool = False,
+        cuda_graphs: bool = True,
+        arithmetic: int = LATEST,
+        lora: str | Path | None = None,
+        lora_scale: float | None = None,
+        dtype: torch.dtype | str | None = None,
+        torch_dtype: torch.dtype | str | None = None,
+        revision: str | None = None,
+        cache_dir: str | Path | None = None,
+        token: str | bool | None = None,
+        local_files_only: bool = False,
+        **unknown: Any,
+    ) -> VargenPipeline:
+        """Run a language model over image codes, once its logits are found to be transformers'.
+
+        Args:
+            lm: A Llama, Mistral, Qwen2, Qwen3 or GPT-2 with its head, or its folder or hub id.
+                A vargen.json there supplies the arguments that are left out.
+            grid: Rows and columns of codes.
+            codes: The ids of the image codes, in the codebook's order.
+            prompt: All that is read before the image: a function from a prompt to token ids, or
+                a template of text and ids with `{prompt}` or `{class}` in it.
+            unconditional: The same for guidance. Without it there is none.
+            end_of_line: A token that is forced between rows.
+            class_ids, classes: For a model of classes, the token id and the name of each.
+            tokenizer: A diffusers `VQModel`, a tokenizer's path or hub id, or an object with
+                `decode`. Without one, only `output_type="tokens"` works.
+            unit_range: Whether its pixels run from 0 to 1, and not from -1 to 1.
+            text_tokenizer: For a template's text. By default, the tokenizer.json of `lm`'s folder.
+            sampling: Defaults for a call, such as `{"guidance_scale": 3}`.
+            ignore_config: Settings in `lm`'s configuration that do not change its logits.
+            device to local_files_only: See `from_pretrained`.
+        """
+        given = dict(locals())
+        request.refuse_unknown(unknown, sorted(given.keys() - {"cls", "unknown"}), "Loading")
+        from vargen.models.causal_lm.description import KEYS
+        from vargen.models.causal_lm.opening import open_causal_lm
+
+        precision = name_precision(precision, dtype, torch_dtype) or "auto"
+        likely = device_for(device, precision, backend)
+        resolved = choose_precision(precision, likely, backend)
+        access = Access(revision, cache_dir, token, local_files_only)
+        adapter = _read_lora(lora, lora_scale, access)
+        given["class_names"] = None if classes is None else read_class_names(classes)
+        model: Model = open_causal_lm(
+            lm,
+            {key: given[key] for key in KEYS},
+            access,
+            lambda core: check_fits(str(lm), core, likely, resolved),
+            adapter_stated=adapter is not None,
+        )
+        model = adapted(model, adapter) if adapter else model
+        running: dict[str, Any] = {"compile": compile, "cuda_graphs": cuda_graphs}
+        return cls(model, device, precision, backend=backend, arithmetic=arithmetic, **running)
+
+    def save_pretrained(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write vargen.json for a model from `from_transformers`, and what else the folder lacks.
+
+        Args:
+            overwrite: Replace a vargen.json or a tokenizer that differs. Weights never are.
+        """
+        from vargen.models.causal_lm.saving import save_causal_lm
+
+        with own_settings():
+            save_causal_lm(self.model, user_path(folder), overwrite)
 
     @property
     def device(self) -> torch.device:

@@ -47,16 +47,15 @@ def llamagen(folder, precision="fp32", classes=False):
 class StandInLumina(Toy, Lumina):
     """Every word is an image code, as the case applies no mask. The states come from the case."""
 
-    version, backbone = FIRST, SimpleNamespace(words=96, rope_base=1e4)
+    version, backbone = FIRST, SimpleNamespace(words=96, rope=SimpleNamespace(base=1e4))
+
+    code_ids = range(96)
 
     def __init__(self):
         super().__init__(6, 6, 96, width=64, heads=2, kv_heads=2, head_size=32)
         target = read_case(LUMINA)[0]["target"]
         weights = synthetic.state_dict(target["shapes"], target["salt"])
         self.weights["head.weight"] = weights["lm_head.weight"]
-
-    def image_words(self):
-        return range(96), 0
 
     def rotations(self, layout, prefix_length):
         return sequence_rotations(prefix_length + layout.length, 32, 1e4)

@@ -10,7 +10,6 @@ from support import branch_logits
 from transformers import Emu3Config, Emu3ForConditionalGeneration, Emu3Processor
 
 from vargen import VargenError, VargenPipeline
-from vargen.doctor.reference import transformers_logits
 from vargen.models.families.emu3 import NEGATIVE_PROMPT
 from vargen.models.loading import load_model, random_model
 
@@ -142,6 +141,6 @@ def test_a_vocabulary_without_every_code_is_refused(folder, tmp_path):
 def test_the_doctors_reference_agrees(folder):
     pipe, tokens = load(folder), torch.arange(ROWS * COLUMNS).view(ROWS, COLUMNS)
     pipe.model.grid = (ROWS, COLUMNS)
-    logits, _ = transformers_logits(pipe.model, PROMPTS[0], tokens[0])
+    logits = pipe.model.reference_logits(PROMPTS[0], tokens[0])
     expected = branch_logits(pipe, PROMPTS[0], tokens)[0][:COLUMNS]
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)

@@ -12,7 +12,6 @@ from transformers import JanusConfig, JanusForConditionalGeneration
 
 from vargen import VargenError, VargenPipeline
 from vargen.checkpoints.sources import Folder
-from vargen.doctor.reference import transformers_logits
 from vargen.models.loading import load_model
 
 # The configurations name other ids for the first two, as DeepSeek's own do by omission.
@@ -157,7 +156,7 @@ def test_what_it_cannot_draw_is_refused(folders):
     pipe = load(folders["transformers"])
     with pytest.raises(VargenError, match="only 8x8"):
         pipe("a fox", height=16)
-    with pytest.raises(VargenError, match="room for 2032"):
+    with pytest.raises(VargenError, match="room for 2033"):
         pipe("x" * 3000)
     with pytest.raises(VargenError, match="not the class id"):
         pipe(3)
@@ -170,7 +169,7 @@ def test_what_it_cannot_draw_is_refused(folders):
         ({"intermediate_size": 48}, r"wrong shape: .* is \[64, 32\], not \[48, 32\]"),
         ({"hidden_size": "wide"}, "hidden_size to 'wide'"),
         ({"num_key_value_heads": 3}, "a divisor of 4"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "unscaled RoPE"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type .* 'dynamic'"),
         ({"hidden_act": "gelu"}, "needs silu"),
     ],
 )
@@ -224,5 +223,5 @@ def test_a_failed_fetch_of_the_special_tokens_map_is_noticed(folders, monkeypatc
 @pytest.mark.parametrize("layout", ["transformers", "original"])
 def test_the_doctors_reference_is_transformers_own(oracle, folders, prompt_ids, layout):
     codes = torch.tensor([5, 60, 7, 21])
-    logits, _ = transformers_logits(load_model(folders[layout]), PROMPTS[0], codes)
+    logits = load_model(folders[layout]).reference_logits(PROMPTS[0], codes)
     torch.testing.assert_close(logits, oracle_logits(oracle, prompt_ids(PROMPTS[0]), codes))

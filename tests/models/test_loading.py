@@ -195,7 +195,7 @@ def test_other_models_are_named_as_such(tmp_path):
     torch.save({"fc.weight": torch.ones(2, 2)}, tmp_path / "resnet.pt")
     with pytest.raises(VargenError, match=r"not a generator of LlamaGen.*fc\.weight"):
         load_model(tmp_path / "resnet.pt")
-    messages = {"gpt2": "unsupported model_type 'gpt2'", "Emu3": "emu3-gen", None: "no model_type"}
+    messages = {"bert": "unsupported model_type 'bert'", "Emu3": "emu3-gen", None: "no model_type"}
     for model_type, message in messages.items():
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
         with pytest.raises(VargenError, match=message):

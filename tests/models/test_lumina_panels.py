@@ -7,7 +7,7 @@ from PIL import Image
 from small_families import save_lumina
 
 from vargen import VargenError, VargenPipeline
-from vargen.models.families.llama import WORDS
+from vargen.models.families.backbones import WORDS
 from vargen.models.loading import load_model, random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tuned on another area")

@@ -12,6 +12,7 @@ from vargen.utils.errors import VargenWarning
 
 # How the warnings begin with which vargen goes on without a part that failed.
 FALLBACKS = ("Running without", "The triton back end failed", "Running on the CPU")
+NO_REFERENCE = "This model has no independent reference, so a wrong port would pass"
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from vargen.acceleration import Method, default_method, parse_method, ready_methods
-from vargen.doctor.check import Check, Skipped, attempt, require
-from vargen.doctor.reference import transformers_logits
+from vargen.doctor.check import NO_REFERENCE, Check, Skipped, attempt, require
 from vargen.engine.backends.choice import BACKENDS, DTYPES, choose_precision
 from vargen.engine.backends.probe import Probe, relative_error
 from vargen.engine.backends.triton import verdicts as triton_verdicts
@@ -25,6 +24,7 @@ from vargen.runtime.outputs import Generated
 from vargen.runtime.progress import Progress
 from vargen.utils.devices import free_memory, synchronise
 from vargen.utils.errors import VargenError
+from vargen.utils.torch_settings import own_settings
 
 CPU = torch.device("cpu")
 SEED = 0
@@ -70,7 +70,7 @@ class Examination:
         if not self.drawn:
             return
         yield attempt("fp32 reference", self._find_reference)
-        yield attempt("transformers", self._against_transformers)
+        yield attempt(self.model.reference_name, self._against_reference)
         for backend, precision in arithmetics(self.device, *self.asked):
             free_memory(self.device)
             yield from self._examine(backend, precision)
@@ -121,16 +121,20 @@ class Examination:
         self._reference = logits
         return f"{logits.shape[1]} positions, on {pipe.device}"
 
-    def _against_transformers(self) -> str:
-        codes = self.drawn[0][1].tokens[0].flatten()[:32]
-        theirs, precision = transformers_logits(self.model, self.prompt, codes)
-        ours = self._reference
-        limit = MAX_ERRORS[precision]
+    def _against_reference(self) -> str:
+        """The other checks compare vargen with itself, so only this one can find a wrong port."""
+        model = self.model
+        codes = model.layout().to_sequence(self.drawn[0][1].tokens).flatten()[:32]
+        with own_settings():
+            theirs = model.reference_logits(self.prompt, codes)
+        if theirs is None:
+            raise Skipped(f"{NO_REFERENCE}: the other checks compare vargen with itself.")
+        ours, limit = self._reference, MAX_ERRORS["fp32"]
         if ours is None:
             pipe = self._open(*self.asked, self.device)
             ours, limit = self._logits(pipe), limit + MAX_ERRORS[pipe.precision]
         error = relative_error(ours[0, : len(codes)], theirs)
-        return require(error < limit, f"off by {error:.3%} from its {precision} logits")
+        return require(error < limit, f"off by {error:.3%} of their spread (limit {limit:.1%})")
 
     def _examine(self, backend: str, precision: str) -> Iterator[Check]:
         name, opened = f"{backend} {precision}", []

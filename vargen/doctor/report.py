@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vargen.acceleration import Method
 from vargen.benchmark.sheet import comparison_sheet
-from vargen.doctor.check import Check
+from vargen.doctor.check import NO_REFERENCE, Check
 from vargen.runtime.outputs import Generated
 from vargen.utils.files import cache_folder, user_path, write_bytes
 
@@ -29,10 +29,12 @@ def without_paths(text: str, given: Iterable[str] = ()) -> str:
     return _FOLDERS.sub(".../", text)
 
 
-def summary(checks: Iterable[Check]) -> str:
+def summary(checks: Sequence[Check]) -> str:
     """How many checks ended each way."""
     counts = Counter(check.status for check in checks)
-    return ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+    text = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+    unchecked = any(check.detail.startswith(NO_REFERENCE) for check in checks)
+    return f"{text}. {NO_REFERENCE}" if unchecked else text
 
 
 def _plain(text: str) -> str:

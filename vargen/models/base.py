@@ -127,11 +127,13 @@ class Stack(ABC):
     Attributes:
         name: What messages call it.
         weight_files: The files that the weights come from; they key the int8 cache.
+        weights_key: What else decides its weights, such as the rows that its head takes.
     """
 
     name: str
     core: CoreConfig
     weight_files: Sequence[Path] = ()
+    weights_key: tuple[object, ...] = ()
 
     @abstractmethod
     def core_weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -157,6 +159,7 @@ class Model(Stack):
         has_probabilities: Whether those of its tokens are known.
         second_settings: The `second_` fields of `Sampling` that it reads.
         tokenizer_design: If set, a tokenizer must have this `design` or none, and fit exactly.
+        reference_name: What `vargen doctor` calls the check against `reference_logits`.
         opened_with: What opens it again beside its name, under the keys that pictures record.
         source_files: Its `weight_files`, which it keeps here under an adapter or a choice of EMA.
         access: How to ask the hub for what goes with it, such as an adapter or a draft model.
@@ -177,6 +180,7 @@ class Model(Stack):
     second_settings: tuple[str, ...] = ()
     tokenizer_design: str = ""
     unused_settings: tuple[str, ...] = ()
+    reference_name: str = "transformers"
     opened_with: dict[str, Any] | None = None
     source_files: Sequence[Path] = ()
     access: Access = DEFAULT_ACCESS
@@ -348,6 +352,17 @@ class Model(Stack):
         self, layout: Layout, scale: float, power: float | None = None
     ) -> Tensor | None:
         """The guidance scale of the n-th token drawn, float32 [positions]; None if constant."""
+        return None
+
+    def reference_logits(self, prompt: str, codes: Tensor) -> Tensor | None:
+        """What independent code, such as its authors', predicts. `vargen doctor` compares with it.
+
+        Args:
+            codes: The first positions of an image of the default size, int64 [n].
+
+        Returns:
+            The logits for each of them without guidance, float32 [n, vocab]; None if it has none.
+        """
         return None
 
     def place_encoder(self, device: torch.device, room: float) -> None:

@@ -136,6 +136,14 @@ register_family(
     )
 )
 
+register_family(
+    Family(
+        "transformers",
+        model_types=("llama", "mistral", "qwen2", "qwen3", "gpt2"),
+        open_folder="vargen.models.causal_lm.opening:open_folder",
+    )
+)
+
 _LUMINA = Licence("Chameleon, research only", "https://github.com/facebookresearch/chameleon")
 _LUMINA_2 = Licence("Apache-2.0", "https://github.com/Alpha-VLLM/Lumina-mGPT-2.0")
 _LUMINA_VQS = {

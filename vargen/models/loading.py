@@ -121,7 +121,7 @@ def _open(
     if origin.text_encoder is not None and not family.reads_text_encoder:
         raise VargenError(f"{name} has no text_encoder. Omit it.")
     if not adapter_stated:
-        _refuse_adapter_beside(folder, name, fresh)
+        refuse_adapter_beside(folder, name, fresh)
     if tokenizer is not None:
         access = replace(folder.access, revision=None)
         origin = replace(origin, replacement=call(family.open_tokenizer, tokenizer, access))
@@ -149,7 +149,7 @@ def _open(
     return model
 
 
-def _refuse_adapter_beside(folder: Folder, name: str, fresh: bool) -> None:
+def refuse_adapter_beside(folder: Folder, name: str, fresh: bool) -> None:
     """The weights may or may not include it. The hub is asked only with a `fresh` download."""
     fix = None
     with suppress(VargenError):  # the model's own download explains it

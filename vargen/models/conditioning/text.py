@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
 from vargen.models.base import Prompt
 from vargen.utils.errors import VargenError, quoted
 from vargen.utils.files import read_json
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 EXAMPLE_PROMPTS = (
     "a red fox asleep in fresh snow, morning light",
@@ -36,11 +39,13 @@ class Vocabulary(Protocol):
 class TextTokenizer:
     """A tokenizer.json, run as written: transformers' Llama class would rebuild DeepSeek's."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | Tokenizer) -> None:
+        """A live tokenizer is copied."""
         from tokenizers import Tokenizer
 
         try:
-            self._tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+            text = path.read_text(encoding="utf-8-sig") if isinstance(path, Path) else path.to_str()
+            self._tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # the library raises plain Exception
             raise VargenError(
                 f"{path} is not a readable tokenizer ({error}). Download it again."
@@ -53,6 +58,10 @@ class TextTokenizer:
 
     def find(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
+
+    def as_json(self) -> str:
+        """The text of its tokenizer.json."""
+        return self._tokenizer.to_str()
 
     def add_listed(self, path: Path) -> None:
         """Append the tokens of a special_tokens_map.json that it lacks, as transformers does."""

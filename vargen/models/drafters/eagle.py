@@ -18,8 +18,8 @@ from torch import Tensor
 from vargen.checkpoints.checkpoint import Checkpoint
 from vargen.checkpoints.config_file import Settings
 from vargen.models.base import Model, Prefix, Stack
-from vargen.models.families.keys import Keys, Names
-from vargen.models.families.llama import WORDS
+from vargen.models.families.backbones import WORDS
+from vargen.models.families.keys import Keys, Names, paired
 from vargen.models.families.llamagen import ClassLlamaGen, TextLlamaGen
 from vargen.models.families.lumina import FIRST, Lumina
 from vargen.models.transformer.config import CoreConfig
@@ -133,19 +133,19 @@ class LuminaEagle(Eagle):
         self.model = model
 
     def core_weights(self) -> Iterator[tuple[str, Tensor]]:
-        core, paired = self.core, self.model.paired
+        core = self.core
         for name, weight in super().core_weights():
             if name.endswith("qkv.weight"):
                 turned = 2 * core.width
-                weight = torch.cat((paired(weight[:turned]), weight[turned:]))
+                weight = torch.cat((paired(weight[:turned], core.head_size), weight[turned:]))
             yield name, weight
         for kind in ("weight", "bias"):
             parts = [self.checkpoint[_HEAD_NORMS.format(x, kind)] for x in "qk"]
             each_head = torch.cat(parts).repeat_interleave(core.heads, dim=0)
-            yield f"layers.0.qk_norm.{kind}", paired(each_head.flatten())
+            yield f"layers.0.qk_norm.{kind}", paired(each_head.flatten(), core.head_size)
 
     def codes(self) -> tuple[Tensor, Tensor]:
-        codes, end_of_line = self.model.image_words()
+        codes, end_of_line = self.model.code_ids, self.model.end_of_line or 0
         return self.checkpoint.rows(WORDS, codes), self.checkpoint.rows(WORDS, [end_of_line])[0]
 
     def prompt_entries(self, prefix: Prefix, states: Tensor, run: RunPrefix) -> PromptEntries:
@@ -183,6 +183,6 @@ def open_eagle(name: str, config: Settings, checkpoint: Checkpoint, model: Model
     core = CoreConfig(width, 1, heads, heads, own.head_size, ffn_width, 0, eps)
     if not isinstance(model, Lumina):
         return LlamaGenEagle(name, checkpoint, core, model)
-    if config.number("rope_theta", 1e4) != model.backbone.rope_base:
-        raise config.invalid("rope_theta", f"the model's own, {model.backbone.rope_base}")
+    if config.number("rope_theta", 1e4) != model.backbone.rope.base:
+        raise config.invalid("rope_theta", f"the model's own, {model.backbone.rope.base}")
     return LuminaEagle(name, checkpoint, core, model)

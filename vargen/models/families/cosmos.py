@@ -13,7 +13,7 @@ from vargen.checkpoints.checkpoint import Checkpoint, Shapes
 from vargen.models.adapters import Adaptable
 from vargen.models.base import Embedder
 from vargen.models.catalog import TOKENIZERS
-from vargen.models.families.keys import Keys, Names
+from vargen.models.families.keys import Keys, Names, paired
 from vargen.models.family import Entry, Shape
 from vargen.models.layout import Layout
 from vargen.models.origin import Origin
@@ -109,18 +109,14 @@ class Cosmos(VideoModel, Adaptable):
         checkpoint.require(stored_shapes(self.core))
 
     def core_weights(self) -> Iterator[tuple[str, Tensor]]:
-        core, file = self.core, self.checkpoint
+        core, file, size = self.core, self.checkpoint, self.core.head_size
         yield from Keys(core, "layers", _NAMES).read(file)
         for layer in (f"layers.{index}" for index in range(core.layers)):
             q, k, v = (file[f"{layer}.attention.w{x}.weight"] for x in "qkv")
-            yield f"{layer}.qkv.weight", torch.cat((self._paired(q), self._paired(k), v))
+            yield f"{layer}.qkv.weight", torch.cat((paired(q, size), paired(k, size), v))
             q, k = (file[f"{layer}.attention.{x}_norm.weight"] for x in "qk")
             norms = torch.cat((q.repeat(core.heads), k.repeat(core.kv_heads)))
-            yield f"{layer}.qk_norm.weight", self._paired(norms)
-
-    def _paired(self, weight: Tensor) -> Tensor:
-        """Cosmos turns a head's channel i with i + size / 2; the core turns neighbours."""
-        return weight.unflatten(0, (-1, 2, self.core.head_size // 2)).transpose(1, 2).flatten(0, 2)
+            yield f"{layer}.qk_norm.weight", paired(norms, size)
 
     def embedder(self, layout: Layout) -> Embedder:
         return Embedder(layout, self.checkpoint[_CODES])

@@ -4,34 +4,26 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from vargen.checkpoints.checkpoint import Checkpoint, Shapes, shapes_of
 from vargen.checkpoints.config_file import Settings
-from vargen.models.base import Conditioning, Embedder, Prompt
+from vargen.models.base import Conditioning, Prompt
 from vargen.models.conditioning.text import TextTokenizer, Vocabulary, checked_text
-from vargen.models.families.llama import (
-    WORDS,
-    Backbone,
-    LlamaFamily,
-    language_config,
-    replace_prefix,
-)
+from vargen.models.families.backbones import HEAD, Backbone, language_config
+from vargen.models.families.llama import ImageWords, replace_prefix
 from vargen.models.family import Entry, Shape
 from vargen.models.layout import Layout
 from vargen.models.origin import Origin
 from vargen.models.random_models import RandomText, random_checkpoint, twin_name
+from vargen.models.reference import stored_network, word_logits
 from vargen.tokenizers.movq import MoVQ, empty_network
 from vargen.utils.errors import VargenError
 from vargen.utils.sampling import Sampling, check_number
 
 EMU3_DEFAULTS = {
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "intermediate_size": 14336,
     "vocab_size": 184622,
@@ -62,14 +54,11 @@ _PREFIXES = {
 
 def generator_shapes(backbone: Backbone) -> Shapes:
     """Every tensor but the tokenizer's, under our keys."""
-    return backbone.shapes() | {"lm_head.weight": (backbone.words, backbone.width)}
+    return backbone.shapes() | {HEAD: (backbone.words, backbone.width)}
 
 
-class Emu3(LlamaFamily):
-    """Image codes are words of the language model, and an end-of-line word closes each row.
-
-    The words that close the picture are never computed: no pixel depends on them.
-    """
+class Emu3(ImageWords):
+    """The words that close the picture are never computed: no pixel depends on them."""
 
     prefixes = _PREFIXES
     defaults = Sampling(guidance_scale=3.0, top_k=2048)
@@ -80,12 +69,13 @@ class Emu3(LlamaFamily):
     ) -> None:
         language, self._vq = config.section("text_config"), config.section("vq_config")
         checkpoint = checkpoint.renamed(lambda key: replace_prefix(key, _PREFIXES))
-        super().__init__(name, Backbone(language, EMU3_DEFAULTS), checkpoint, text)
+        super().__init__(name, Backbone(language, EMU3_DEFAULTS), checkpoint)
+        self.text = text
         checkpoint.require(generator_shapes(self.backbone), ignore=("vq.",))
 
         codes, words = self._vq.number("codebook_size", CODES), config.section("vocabulary_map")
         self.code_ids = _visual_ids(words, codes)
-        self._end_of_line = self.special_id(END_OF_LINE, words.get(END_OF_LINE))
+        self.end_of_line = self.special_id(END_OF_LINE, words.get(END_OF_LINE))
         self._start = self.special_id("<|extra_203|>", language.get("bos_token_id"))
         self._header = [self.special_id(word) for word in ("<|image start|>", "<|image token|>")]
         self.core = self.backbone.core(codes)
@@ -99,14 +89,6 @@ class Emu3(LlamaFamily):
         self._fixed_area = (codes, context) == (CODES, EMU3_DEFAULTS["max_position_embeddings"])
         side = _SIDE if context > _SIDE * (_SIDE + 1) else max(math.isqrt(context * 4 // 5), 1)
         self.grid = (side, side)
-
-    def core_weights(self) -> Iterator[tuple[str, Tensor]]:
-        yield from super().core_weights()
-        yield "head.weight", self.checkpoint.rows("lm_head.weight", self.code_ids)
-
-    def embedder(self, layout: Layout) -> Embedder:
-        end_of_line = self.checkpoint.rows(WORDS, [self._end_of_line])[0].float()
-        return Embedder(layout, self.checkpoint.rows(WORDS, self.code_ids), None, end_of_line)
 
     def layout(self, height: int | None = None, width: int | None = None) -> Layout:
         """With one side given, the other keeps the default area."""
@@ -142,6 +124,12 @@ class Emu3(LlamaFamily):
     def _template(self, prompt: str, layout: Layout) -> list[int]:
         size = self.text.encode(f"{layout.rows}*{layout.columns}")
         return [self._start, *self.text.encode(prompt), self._header[0], *size, self._header[1]]
+
+    def reference_logits(self, prompt: str, codes: Tensor) -> Tensor:
+        ids = self.prompt_words(prompt) + self.words(codes, torch.arange(len(codes)))[:-1]
+        stored = (self.backbone.settings, self.checkpoint, self.stored_key)
+        with stored_network("Emu3ForCausalLM", *stored) as network:
+            return word_logits(network, ids, torch.arange(len(ids)))[-len(codes) :, self.code_ids]
 
     def load_tokenizer(self) -> MoVQ:
         return MoVQ(self.checkpoint.under("vq.").fill(empty_network(self._vq.values)))

@@ -14,26 +14,18 @@ from vargen.checkpoints.checkpoint import Checkpoint, Shapes
 from vargen.checkpoints.config_file import Settings
 from vargen.models.base import Conditioning, Embedder, Prompt
 from vargen.models.conditioning.text import TextTokenizer, Vocabulary, checked_text
-from vargen.models.families.llama import Backbone, LlamaFamily, language_config, replace_prefix
+from vargen.models.families.backbones import Backbone, language_config
+from vargen.models.families.llama import LlamaFamily, replace_prefix
 from vargen.models.family import Entry, Shape
 from vargen.models.layout import Layout
 from vargen.models.origin import Origin
 from vargen.models.random_models import RandomText, random_checkpoint, twin_name
+from vargen.models.reference import stored_network
 from vargen.tokenizers.vqgan import VQGAN, VQShape
 from vargen.utils.arithmetic import wide
 from vargen.utils.errors import VargenError
 from vargen.utils.sampling import Sampling
 
-LLAMA_DEFAULTS = {
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "intermediate_size": 11008,
-    "vocab_size": 32000,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10_000.0,
-}
 # Both layouts' prefixes and ours. What is dropped serves only image understanding.
 _PREFIXES = {
     "language_model.model.": "",
@@ -90,7 +82,7 @@ def open_folder(origin: Origin, config: Settings) -> Janus:
     """Bring either layout into one form."""
     converted, text = config.get("model_type") == "janus", _text_tokenizer(origin)
     language = config.section("text_config" if converted else "language_config")
-    checkpoint = origin.weights(Backbone(language, LLAMA_DEFAULTS).core(1)).renamed(_our_key)
+    checkpoint = origin.weights(Backbone(language).core(1)).renamed(_our_key)
     vision = config.section("vision_config")
     if converted:
         side = math.isqrt(cells := vision.number("num_image_tokens", 576))
@@ -127,7 +119,8 @@ class Janus(LlamaFamily):
     def __init__(
         self, name: str, language: Settings, checkpoint: Checkpoint, text: Vocabulary, side: int
     ) -> None:
-        super().__init__(name, Backbone(language, LLAMA_DEFAULTS), checkpoint, text)
+        super().__init__(name, Backbone(language), checkpoint)
+        self.text = text
         codes, code_size = checkpoint.shape("codes.weight", 2, _KIND)
         head_width, _ = checkpoint.shape("head_hidden.weight", 2, _KIND)
         shapes = generator_shapes(self.backbone, codes, code_size, head_width)
@@ -170,6 +163,22 @@ class Janus(LlamaFamily):
         turn = self.text.encode(f"<|User|>: {prompt.strip()}\n\n<|Assistant|>:")
         return [self._start, *turn, self._image_start]
 
+    def reference_logits(self, prompt: str, codes: Tensor) -> Tensor:
+        """Only the language model is transformers', whose Janus cannot open the original layout."""
+        weights = self.checkpoint
+
+        def two_layers(x: Tensor, *names: str) -> Tensor:
+            first, second = (
+                [weights[f"{n}.{k}"].float() for k in ("weight", "bias")] for n in names
+            )
+            return F.linear(F.gelu(F.linear(x, *first)), *second)
+
+        prefix = self.condition(prompt, None, self.layout()).encode()[0].embeddings
+        image = two_layers(weights["codes.weight"][codes[:-1]].float(), "aligner.0", "aligner.1")
+        with stored_network("LlamaModel", self.backbone.settings, weights, str) as network:
+            outputs = network(inputs_embeds=torch.cat((prefix, image))[None], use_cache=False)
+        return two_layers(outputs.last_hidden_state[0, -len(codes) :], "head_hidden", "head")
+
     def load_tokenizer(self) -> VQGAN:
         return VQGAN(self.checkpoint.under("vq."))
 
@@ -177,7 +186,7 @@ class Janus(LlamaFamily):
 def twin(entry: Entry, shape: Shape) -> Janus:
     """A published shape with random weights."""
     settings = Settings(language_config(shape) | {"vocab_size": 102400}, name := twin_name(entry))
-    backbone, vq = Backbone(settings, LLAMA_DEFAULTS), VQShape()
+    backbone, vq = Backbone(settings), VQShape()
     shapes = {f"vq.{key}": size for key, size in vq.shapes().items()}
     shapes |= generator_shapes(backbone, vq.codes, vq.code_size, shape.width)
     checkpoint = random_checkpoint(shapes, torch.bfloat16)

@@ -52,3 +52,14 @@ def bare_norm(name: str, width: int) -> Iterator[tuple[str, Tensor]]:
     """The core's weights for a LayerNorm that has none."""
     yield f"{name}.weight", torch.ones(width)
     yield f"{name}.bias", torch.zeros(width)
+
+
+def paired(weight: Tensor, head_size: int, turned: int = 0) -> Tensor:
+    """Put side by side the channels that transformers turns together, as the core wants them.
+
+    Of a head's first `turned` channels, by default all, it pairs i with i + `turned` / 2.
+    """
+    turned = turned or head_size
+    order = torch.arange(head_size, device=weight.device)
+    order[:turned] = order[:turned].view(2, -1).T.flatten()
+    return weight.unflatten(0, (-1, head_size))[:, order].flatten(0, 1)

@@ -15,17 +15,13 @@ from vargen.checkpoints.checkpoint import Checkpoint, Shapes
 from vargen.checkpoints.config_file import Settings
 from vargen.checkpoints.sources import Folder
 from vargen.data.images import ImageSource
-from vargen.models.base import Conditioning, Embedder, ImagePrompt, Prompt
+from vargen.models.base import Conditioning, ImagePrompt, Prompt
 from vargen.models.catalog import CATALOG, TOKENIZERS
 from vargen.models.conditioning.text import TextTokenizer, Vocabulary, checked_text
 from vargen.models.families import lumina_panels
-from vargen.models.families.llama import (
-    WORDS,
-    Backbone,
-    LlamaFamily,
-    language_config,
-    replace_prefix,
-)
+from vargen.models.families.backbones import HEAD, Backbone, language_config
+from vargen.models.families.keys import paired
+from vargen.models.families.llama import ImageWords, replace_prefix
 from vargen.models.family import Entry, Shape, TokenizerFile
 from vargen.models.layout import Layout
 from vargen.models.origin import Origin, without_counters
@@ -40,14 +36,9 @@ from vargen.utils.files import read_json
 from vargen.utils.sampling import Sampling, check_number
 
 CHAMELEON_DEFAULTS = {
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "intermediate_size": 11008,
     "vocab_size": 65536,
     "max_position_embeddings": 4096,
     "rms_norm_eps": 1e-5,
-    "rope_theta": 1e4,
 }
 IMAGE_START = "<racm3:break>"
 END_OF_LINE = "<reserved08799>"
@@ -83,7 +74,7 @@ def version_of(config: Settings) -> Version:
 
 def stored_shapes(backbone: Backbone, shards: int) -> Shapes:
     """Every tensor, under our keys. The heads of each of `shards` share their norms."""
-    shapes = backbone.shapes() | {"lm_head.weight": (backbone.words, backbone.width)}
+    shapes = backbone.shapes() | {HEAD: (backbone.words, backbone.width)}
     for index in range(backbone.layers):
         for key in ("q_norm.weight", "q_norm.bias", "k_norm.weight", "k_norm.bias"):
             shapes[f"layers.{index}.self_attn.{key}"] = (shards, backbone.head_size)
@@ -137,7 +128,7 @@ def _start_word(folder: Folder) -> str:
     return word
 
 
-class Lumina(LlamaFamily):
+class Lumina(ImageWords):
     """Image codes are words, and an end-of-line word closes each row.
 
     The authors let the model sample the words that open a picture and give its size. Here they
@@ -158,21 +149,23 @@ class Lumina(LlamaFamily):
     ) -> None:
         """`start` is the word that opens a prompt, and `size` the side that it was trained at."""
         checkpoint = checkpoint.renamed(lambda key: replace_prefix(key, _PREFIXES))
-        super().__init__(origin.name, Backbone(config, CHAMELEON_DEFAULTS), checkpoint, text)
+        super().__init__(origin.name, Backbone(config, CHAMELEON_DEFAULTS), checkpoint)
+        self.text = text
         self.origin, self.version, backbone = origin, version_of(config), self.backbone
         version = self.version
         shards, _ = checkpoint.shape("layers.0.self_attn.q_norm.weight", 2, "a Lumina-mGPT model")
         if backbone.kv_heads % shards:
             raise config.invalid("num_key_value_heads", f"a multiple of {shards}")
         checkpoint.require(stored_shapes(backbone, shards))
-        self._codes = range(version.first_code, version.first_code + version.tokenizer.codes)
-        if self._codes.stop > backbone.words:
-            raise config.invalid("vocab_size", f"at least {self._codes.stop}, for the image codes")
-        self._start, self._image_start, self._end_of_line = (
+        codes = range(version.first_code, version.first_code + version.tokenizer.codes)
+        self.code_ids = codes
+        if codes.stop > backbone.words:
+            raise config.invalid("vocab_size", f"at least {codes.stop}, for the image codes")
+        self._start, self._image_start, self.end_of_line = (
             self.special_id(word) for word in (start, IMAGE_START, END_OF_LINE)
         )
         post_norm = bool(config.get("swin_norm", False))
-        self.core = replace(backbone.core(len(self._codes)), qk_norm="layer", post_norm=post_norm)
+        self.core = replace(backbone.core(len(codes)), qk_norm="layer", post_norm=post_norm)
         self.scale, self.grid = version.scale, (size // version.scale,) * 2
         self.tokenizer_design, self.truncates_pixels = version.design, version is FIRST
         self.defaults = Sampling(guidance_scale=4.0, top_k=version.top_k)
@@ -188,16 +181,10 @@ class Lumina(LlamaFamily):
                 for name, heads in (("q", self.core.heads), ("k", self.core.kv_heads)):
                     shards = self.checkpoint[f"layers.{index}.self_attn.{name}_norm.{kind}"]
                     parts.append(shards.repeat_interleave(heads // len(shards), dim=0).flatten())
-                yield f"layers.{index}.qk_norm.{kind}", self.paired(torch.cat(parts))
-        yield "head.weight", self.checkpoint.rows("lm_head.weight", self._codes)
-
-    def image_words(self) -> tuple[range, int]:
-        """The word ids of the image codes, and that of the end of a line."""
-        return self._codes, self._end_of_line
-
-    def embedder(self, layout: Layout) -> Embedder:
-        end_of_line = self.checkpoint.rows(WORDS, [self._end_of_line])[0].float()
-        return Embedder(layout, self.checkpoint.rows(WORDS, self._codes), None, end_of_line)
+                yield (
+                    f"layers.{index}.qk_norm.{kind}",
+                    paired(torch.cat(parts), self.core.head_size),
+                )
 
     def layout(self, height: int | None = None, width: int | None = None) -> Layout:
         """With one side given, the other keeps the trained area."""

@@ -52,7 +52,8 @@ class RMSNorm(nn.Module):
         return normed.to(x.dtype) * self.weight
 
 
-def _norm(config: CoreConfig) -> nn.Module:
+def new_norm(config: CoreConfig) -> nn.Module:
+    """The kind of norm that a core has around its blocks."""
     return (nn.LayerNorm if config.layer_norm else RMSNorm)(config.width, config.norm_eps)
 
 
@@ -92,11 +93,11 @@ class Layer(nn.Module):
         super().__init__()
         self.config, width, bias = config, config.width, config.bias
         self.head_counts = [config.heads, config.kv_heads, config.kv_heads]
-        self.attention_norm = _norm(config) if config.attention_norm else nn.Identity()
+        self.attention_norm = new_norm(config) if config.attention_norm else nn.Identity()
         self.qkv = nn.Linear(width, sum(self.head_counts) * config.head_size, bias)
         self.qk_norm = HeadNorm(config) if config.qk_norm else None
         self.out = nn.Linear(config.heads * config.head_size, width, bias)
-        self.ffn_norm = _norm(config)
+        self.ffn_norm = new_norm(config)
         if config.activation == "swiglu":
             self.gate_up = nn.Linear(width, 2 * config.ffn_width, bias)
         else:
@@ -148,13 +149,13 @@ class Transformer(nn.Module):
     def __init__(self, config: CoreConfig) -> None:
         super().__init__()
         self.config, width = config, config.width
-        self.input_norm = _norm(config) if config.input_norm else nn.Identity()
+        self.input_norm = new_norm(config) if config.input_norm else nn.Identity()
         shared = config.modulation == "shared"
         self.modulation = nn.Linear(width, 6 * width, bias=False) if shared else nn.Identity()
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.head_hidden = nn.Linear(width, config.head_width) if config.head_width else None
         if config.vocab_size:
-            self.norm = _norm(config)
+            self.norm = new_norm(config)
             self.head_modulation = nn.Linear(width, 2 * width) if config.modulation else None
             self.head = nn.Linear(config.head_width or width, config.vocab_size, config.head_bias)
 

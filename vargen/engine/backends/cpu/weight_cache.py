@@ -33,7 +33,7 @@ def _entry(model: Stack, bits: int) -> Path | None:
         return None
     stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files)]
     state = (stamps, model.core, FORMAT_VERSION, __version__, is_portable())
-    source = (files, type(model).__name__)  # one file may hold two stacks
+    source = (files, type(model).__name__, *model.weights_key)  # one file may hold two stacks
     return cache_folder() / f"int{bits}" / f"{_digest(source)}-{_digest(state)}.pt"
 
 

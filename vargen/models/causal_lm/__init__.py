@@ -1,0 +1,1 @@
+"""A user's own transformers language model over image codes."""
