@@ -1,5 +1,6 @@
 """Video files, as cameras and editors save them and as vargen writes them."""
 
+import struct
 import sys
 from fractions import Fraction
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from video_kit import centres, ramp, write_video
 
-from vargen import VargenError, VargenWarning
+from vargen import VargenError
 from vargen.video import last_frames, save_video
 
 FRAMES = ramp(20)
@@ -105,9 +106,16 @@ def test_a_live_recording_needs_no_size(tmp_path):
     assert_ends_alike(write_video(FRAMES, tmp_path / "a.mkv", "ffv1", "bgr0", live="1"))
 
 
-@pytest.mark.filterwarnings("error::vargen.VargenWarning")
-def test_a_gif_that_merged_its_still_frames_is_mentioned(tmp_path):
-    save_video([*FRAMES[:5], *FRAMES[4:10]], path := tmp_path / "a.gif")
-    assert len(last_frames(path, 5)) == 5
-    with pytest.warns(VargenWarning, match="held"):
-        last_frames(path, 9)
+def test_a_clean_aperture_crops_the_frames(tmp_path):
+    data = bytearray(write_video(FRAMES, tmp_path / "a.mov").read_bytes())
+    (stored,) = last_frames(bytes(data), 1)
+    at = data.rindex(b"moov")  # the index lies after the frames, so no offset moves
+    for parent in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1"):
+        at = data.index(parent, at)
+        data[at - 4 : at] = (int.from_bytes(data[at - 4 : at]) + 40).to_bytes(4)
+    at = data.index(b"avcC", at) - 4
+    end = at + int.from_bytes(data[at : at + 4])
+    # 32x20 pixels, whose centre lies 2 to the right of the frame's and 4 above it.
+    data[end:end] = struct.pack(">I4s8i", 40, b"clap", 32, 1, 20, 1, 2, 1, -4, 1)
+    assert np.array_equal(last_frames(bytes(data), 1)[0], stored.crop((10, 2, 42, 22)))
+    assert av.logging.get_level() is None

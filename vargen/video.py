@@ -5,13 +5,13 @@ from __future__ import annotations
 import io
 import json
 import os
+import re
 import struct
+import threading
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
-from statistics import median_low
 from typing import IO, TYPE_CHECKING, Any
 
 from PIL import Image
@@ -30,6 +30,7 @@ FRAME_RATE = 25
 _BT709 = 1  # FFmpeg's number for these primaries, this transfer curve and this matrix
 _HDR_CURVES = (16, 18)  # PQ and HLG
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_LOG_LEVEL = threading.Lock()
 _ONE_FILE = {"protocol_whitelist": "none"}  # a playlist must not open other files or addresses
 
 
@@ -107,20 +108,29 @@ def _decode(file: IO[bytes], count: int, what: str) -> list[Image.Image]:
         if stream.codec_context.color_trc in _HDR_CURVES:
             message = f"The colours of {what} are HDR, and will look washed out. Convert it to SDR."
             warnings.warn(message, VargenWarning, stacklevel=3)
-        if _skips_frames(kept):
-            message = f"Some of the last frames of {what} are held longer, but each counts once."
-            fix = "To keep its motion even, convert it to a constant frame rate."
-            warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=3)
-        frames = [_as_shown(frame, float(stream.sample_aspect_ratio or 1), what) for frame in kept]
+        aspect, borders = float(stream.sample_aspect_ratio or 1), _borders(container, stream)
+        frames = [_as_shown(frame, aspect, borders, what) for frame in kept]
     if hasattr(file, "seekable") and file.seekable() and _is_cut_off(file):
         raise _damaged(what, "its end is cut off")
     return frames
 
 
-def _skips_frames(kept: Sequence[Any]) -> bool:
-    """GIF writers and screen recorders store a run of equal frames as one."""
-    gaps = [b - a for a, b in pairwise(frame.pts for frame in kept if frame.pts is not None)]
-    return bool(gaps) and max(gaps) > 1.75 * median_low(gaps) > 0
+def _borders(container: Any, stream: Any) -> tuple[int, ...]:
+    """The pixels that a container crops off the left, top, right and bottom: its clean aperture."""
+    logging = load_av().logging
+    with _LOG_LEVEL:  # PyAV gives them only in FFmpeg's description, which passes through its log
+        level, skipping = logging.get_level(), logging.get_skip_repeated()
+        logging.set_level(logging.INFO)
+        logging.set_skip_repeated(False)
+        try:
+            text = container.dumps_format()
+        finally:
+            logging.set_level(level)
+            logging.set_skip_repeated(skipping)
+    own = text.partition(f"  Stream #0:{stream.index}")[2].partition("  Stream #")[0]
+    found = re.search(r"(?im)^ *Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)$", own)
+    left, right, top, bottom = map(int, found.groups()) if found else (0, 0, 0, 0)
+    return left, top, right, bottom
 
 
 def _is_cut_off(file: IO[bytes]) -> bool:
@@ -151,11 +161,14 @@ def _ends_early(stream: Any, kept: Sequence[Any]) -> bool:
     return bool(kept[-1].pts + 2 * (kept[-1].duration or 1) <= end)
 
 
-def _as_shown(frame: Any, pixel_aspect: float, what: str) -> Image.Image:
-    size = (max(round(frame.width * pixel_aspect), 1), frame.height)
+def _as_shown(frame: Any, pixel_aspect: float, borders: Sequence[int], what: str) -> Image.Image:
+    left, top, right, bottom = *borders[:2], frame.width - borders[2], frame.height - borders[3]
+    if left >= right or top >= bottom:
+        raise _damaged(what, "its crop leaves no picture")
+    size = (max(round((right - left) * pixel_aspect), 1), bottom - top)
     if size[0] * size[1] > MAX_PIXELS:
         raise VargenError(f"Cannot read {what}: a frame has over {MAX_PIXELS:,} pixels. Shrink it.")
-    image = read_image(Image.fromarray(frame.to_ndarray(format="rgba")))
+    image = read_image(Image.fromarray(frame.to_ndarray(format="rgba")[top:bottom, left:right]))
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
         if a * d < b * c:  # it mirrors too, which `rotation` does not tell

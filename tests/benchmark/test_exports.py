@@ -14,7 +14,7 @@ from vargen.benchmark.generation import Generation
 from vargen.benchmark.run import run_benchmark
 from vargen.data.prompts import read_prompts
 from vargen.png import read_settings
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too few to compare")
 
@@ -48,17 +48,16 @@ def test_dpg_bench_gets_a_grid_under_each_prompts_name(tmp_path, mini):
         run_benchmark(mini, exporting("dpg", file), tmp_path / "other")
 
 
-@pytest.mark.filterwarnings("error:.*leaves the exports")
 @pytest.mark.parametrize("change", [{"num_images": 3}, {"repeats": 2}])
-def test_exports_that_an_extended_run_outgrows_are_mentioned(tmp_path, mini, change):
+def test_exports_that_an_extended_run_outgrows_are_renewed(tmp_path, mini, change):
     (file := tmp_path / "p.jsonl").write_text('{"tag": "one", "prompt": "fox"}')
     plain = replace(TINY, prompts=["fox"], prompt_file=file)
     exporting = replace(plain, export_npz=True, export=["geneval"])
     run_benchmark(mini, exporting, root := tmp_path / "run")
-    run_benchmark(mini, plain, root)
-    with pytest.warns(VargenWarning, match="leaves the exports in npz and geneval"):
-        run_benchmark(mini, replace(plain, **change), root)
-    run_benchmark(mini, replace(exporting, num_images=4, repeats=2), root)
+    run_benchmark(mini, replace(plain, **change), root)
+    total = len(list(root.glob("images/ar*/*.png")))
+    assert len(list(root.glob("geneval/ar/*/samples/*.png"))) == total > 2
+    assert sum(len(np.load(path)["arr_0"]) for path in root.glob("npz/ar*.npz")) == total
 
 
 def test_a_truncated_npz_is_written_again(tmp_path, mini):
@@ -82,5 +81,4 @@ def test_a_method_whose_images_were_deleted_is_exported_and_timed_again(
     monkeypatch.setattr(Generation, "_picture", lambda _, result: ImageOps.invert(result.image))
     run_benchmark(mini, replace(plan, export_npz=False), tmp_path)
     assert latency.read_text() != timed
-    run_benchmark(mini, plan, tmp_path)
     assert np.array_equal(np.load(npz)["arr_0"][0], Image.open(tmp_path / "images/ar/000000.png"))

@@ -38,8 +38,8 @@ def test_a_change_that_no_digest_sees_is_noticed_and_fresh_starts_again(tmp_path
     record = json.loads((path := tmp_path / "records/ar/000000.json").read_text())
     record["tokens"][3][3] += 1
     path.write_text(json.dumps(record))
-    with pytest.warns(VargenWarning, match="no longer draws"):
-        assert "stale" in run_benchmark(mini, TINY, tmp_path)["notes"][1]
+    with pytest.raises(VargenError, match=r"no longer draws.*--redraw ar"):
+        run_benchmark(mini, TINY, tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(VargenError, match="empty"):  # a mistake deletes nothing
         run_benchmark(mini, replace(TINY, fresh=True, prompts=[" "]), tmp_path)
@@ -175,11 +175,11 @@ def test_a_fine_tune_of_one_layer_or_another_tokenizer_is_noticed_on_torch(tmp_p
 
     plan = replace(TINY, prompts=[str(opened().model.examples[0])])
     run_benchmark(opened(), plan, run)
-    assert not any("stale" in note for note in run_benchmark(opened(), plan, run)["notes"])
+    assert "Reused" in run_benchmark(opened(), plan, run)["notes"][0]
     pipe = opened()
     decode = pipe.model.tokenizer.decode
     pipe.model.tokenizer.decode = lambda codes: -decode(codes)
-    with pytest.warns(VargenWarning, match="no longer draws"):
+    with pytest.raises(VargenError, match=r"no longer draws.*--redraw ar"):
         run_benchmark(pipe, plan, run)
     path = opened().model.weight_files[0]
     weights = {key: x.clone() for key, x in load_file(path).items()}
@@ -233,7 +233,7 @@ def test_another_encoding_of_the_prompt_is_noticed_on_torch(tmp_path):
     run_benchmark(pipe, plan, tmp_path)
     condition = pipe.model.condition  # as after a change of text encoder, which no digest covers
     pipe.model.condition = lambda _, *rest: condition("fox", *rest)
-    with pytest.warns(VargenWarning, match="no longer draws"):
+    with pytest.raises(VargenError, match=r"no longer draws.*--redraw ar"):
         run_benchmark(pipe, plan, tmp_path)
 
 
@@ -249,7 +249,7 @@ def test_an_earlier_runs_images_as_reference_give_the_default_kernel_distance(tm
 
 
 @pytest.mark.parametrize("switch", ["--eager", "VARGEN_KERNEL"])
-def test_timings_under_other_switches_are_not_kept_unsaid(tmp_path, monkeypatch, mini, switch):
+def test_timings_under_other_switches_are_refused(tmp_path, monkeypatch, mini, switch):
     monkeypatch.delenv("VARGEN_KERNEL", raising=False)
     run_benchmark(mini, TINY, tmp_path)
     if switch == "--eager":  # as on CUDA, where a pipeline records graphs unless told not to
@@ -261,8 +261,7 @@ def test_timings_under_other_switches_are_not_kept_unsaid(tmp_path, monkeypatch,
     older = json.loads((path := tmp_path / "run.json").read_text())
     del older["settings"]["eager"], older["settings"]["kernel"]
     path.write_text(json.dumps(older))
-    with pytest.warns(VargenWarning, match=f"does not record.*{switch}"):
-        assert "Reused 2 of 2" in run_benchmark(mini, TINY, tmp_path)["notes"][0]
+    assert "Reused 2 of 2" in run_benchmark(mini, TINY, tmp_path)["notes"][0]
 
 
 def test_a_run_is_not_resumed_once_its_words_mean_something_else(tmp_path):
@@ -291,8 +290,8 @@ def test_a_run_is_not_resumed_once_its_classes_are_named_otherwise(tmp_path):
     tokenizer = save_small_vq(tmp_path / "vq.pt")
 
     def run(names):
-        (tmp_path / "classes.txt").write_text(names)
-        parts = {"tokenizer": tokenizer, "classes": tmp_path / "classes.txt"}
+        (tmp_path / "classes.json").write_text(json.dumps(names.split()))
+        parts = {"tokenizer": tokenizer, "classes": tmp_path / "classes.json"}
         pipe = VargenPipeline.from_pretrained(weights, size=64, heads=2, **parts)
         run_benchmark(pipe, replace(TINY, prompts=["ant", "bee"]), tmp_path / "run")
 

@@ -1,4 +1,3 @@
-import base64
 import io
 import os
 import struct
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin
+from PIL import Image, ImageOps, TiffImagePlugin
 
 from vargen.data.image_files import find_images
 from vargen.data.images import read_image
@@ -68,11 +67,6 @@ def test_an_unknown_range_is_refused(values):
         read_image(saved(np.float32([values]), "TIFF"))
 
 
-def test_eight_bit_values_in_sixteen_bits_are_remarked():
-    with pytest.warns(VargenWarning, match="255 of 65535"):
-        read_image(saved(RAMP.astype(np.uint16), "PNG"))
-
-
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_orientation_is_applied_once(kind, orientation):
@@ -98,28 +92,20 @@ def test_transparency_lies_on_white():
         assert grey(data).tolist() == [[255, 1]]
 
 
-def test_bad_metadata_does_not_cost_the_pixels():
-    info = PngImagePlugin.PngInfo()
-    info.add_text("vargen", "kept")
-    plain = saved(RAMP, "PNG", pnginfo=info)
-    info.add_text("workflow", "x" * 3_000_000, zip=True)
+def test_bad_exif_does_not_cost_the_pixels():
     for data in (
-        long := saved(RAMP, "PNG", pnginfo=info),
-        plain.replace(b"kept", b"kapt"),  # its checksum no longer fits
         saved(RAMP, "PNG", exif=b"Exif\0\0no TIFF header"),
         saved(RAMP, "WEBP", exif=b"no TIFF header", lossless=True),
     ):
         assert np.array_equal(grey(data), RAMP)
-    assert read_image(long).info["vargen"] == "kept"
 
 
-def test_a_png_that_ends_in_zeros_is_mentioned():
+def test_a_png_that_ends_in_zeros_is_refused():
     """A download that reserved its file's space and then stopped."""
     y, x = np.mgrid[:96, :128]
-    data = saved(pixels := np.dstack([2 * x, 2 * y, x + y]).astype(np.uint8), "PNG")
-    with pytest.warns(VargenWarning, match="mine fail their checksum"):
-        image = read_image(data[: 2 * len(data) // 3].ljust(len(data), b"\0"), "mine")
-    assert not np.array_equal(image, pixels)
+    data = saved(np.dstack([2 * x, 2 * y, x + y]).astype(np.uint8), "PNG")
+    with pytest.raises(VargenError, match=r"mine: .*checksum"):
+        read_image(data[: 2 * len(data) // 3].ljust(len(data), b"\0"), "mine")
 
 
 def test_a_png_may_come_through_a_pipe():
@@ -134,7 +120,7 @@ def test_the_pixel_limit_comes_before_decoding():
     header = saved(np.zeros((300, 400), np.uint8), "PNG")[:60]
     with pytest.raises(VargenError, match=r"400x300.*1,000 pixels"):
         read_image(header, max_pixels=1000)
-    with pytest.raises(VargenError, match="truncated"):
+    with pytest.raises(VargenError, match=r"(?i)truncated"):
         read_image(header)
 
 
@@ -207,13 +193,8 @@ WIDE = np.dstack([RAMP] * 3).astype(np.uint16)
 
 
 @pytest.mark.parametrize("write", [wide_png, wide_ppm, wide_tiff])
-def test_wide_colour_that_comes_out_black_gets_a_warning(write):
-    with warnings.catch_warnings(action="error"):
-        assert np.array_equal(grey(write(WIDE * 257)), RAMP)
-        read_image(saved(np.zeros((2, 2, 3), np.uint8), "PNG"))
-    for factor in (1, 16):  # 8 and 12 bits of the 16
-        with pytest.warns(VargenWarning, match="Nearly black"):
-            read_image(write(WIDE * factor))
+def test_wide_colour_is_scaled(write):
+    assert np.array_equal(grey(write(WIDE * 257)), RAMP)
 
 
 def test_wide_colour_in_planes_is_refused_and_not_garbled():
@@ -231,13 +212,14 @@ def deflated_tiff(*planes, extra=2):
 
 
 @pytest.mark.parametrize("kind", [">f4", ">i4", ">i2"])
-def test_a_compressed_big_endian_tiff_keeps_its_values(kind):
-    assert np.array_equal(grey(deflated_tiff(RAMP.astype(kind))), RAMP)
+def test_a_compressed_big_endian_tiff_is_refused_and_not_garbled(kind):
+    with pytest.raises(VargenError, match="big-endian"):
+        read_image(deflated_tiff(RAMP.astype(kind)))
 
 
 def test_grey_with_alpha_in_a_plane_does_not_turn_white():
-    with pytest.warns(VargenWarning, match="transparency"):
-        assert np.array_equal(grey(deflated_tiff(RAMP, np.full_like(RAMP, 255))), RAMP)
+    with pytest.raises(VargenError, match="grey and alpha"):
+        read_image(deflated_tiff(RAMP, np.full_like(RAMP, 255)))
 
 
 @pytest.mark.parametrize("samples", [RAMP.astype(np.uint16) * 257, RAMP / np.float32(255)])
@@ -245,90 +227,18 @@ def test_a_wide_tiff_whose_zero_is_white(samples):
     assert np.array_equal(grey(saved(samples, "TIFF", tiffinfo={262: 0})), 255 - RAMP)
 
 
-def test_a_tiffs_other_pages_are_mentioned():
-    channels = saved(RAMP, "TIFF", save_all=True, append_images=[Image.fromarray(~RAMP)] * 2)
-    with pytest.warns(VargenWarning, match="first page"):
-        assert np.array_equal(grey(channels), RAMP)
-
-
-def test_an_imagej_stack_under_one_header_is_mentioned():
-    with pytest.warns(VargenWarning, match="first page"):
-        read_image(saved(RAMP, "TIFF", description="ImageJ=1.54f\nimages=3\nchannels=3\n"))
-
-
-def test_a_grey_tiffs_other_bands_are_not_dropped_unsaid():
-    # Older versions of Pillow refuse the file.
-    with warnings.catch_warnings(action="error"), pytest.raises((VargenWarning, VargenError)):
-        read_image(deflated_tiff(RAMP, ~RAMP, extra=0))
-
-
-def fits(samples):
-    """As astropy and cameras write it: 16 bits are signed, so unsigned ones are stored shifted."""
-    wide, (height, width) = samples.itemsize == 2, samples.shape
-    keys = {"SIMPLE": "T", "BITPIX": 8 * samples.itemsize, "NAXIS": 2, "NAXIS1": width}
-    keys |= {"NAXIS2": height, "BZERO": 32768 * wide}
-    header = "".join(f"{key:8}= {value:>20}".ljust(80) for key, value in keys.items()) + "END"
-    stored = (samples.astype(int) - 32768).astype(">i2") if wide else samples
-    return header.ljust(2880).encode() + stored[::-1].tobytes().ljust(2880, b"\0")
-
-
-def test_a_signed_fits_is_refused_and_not_wrapped_around():
-    assert np.array_equal(grey(fits(RAMP)), RAMP)
-    wide = fits(RAMP.astype(np.uint16) * 257)
-    as_16_bits = Image.open(io.BytesIO(wide)).mode == "I;16"  # Pillow 10.1 takes it for 32
-    with pytest.raises(VargenError, match="signed" if as_16_bits else "black and white"):
-        read_image(wide)
-
-
-def psd(colour_mode, channels):
-    """Run-length coded, as Photoshop's are: the lengths of all channels' rows, then the rows."""
-    rows = [b"".join(bytes([0, value]) for value in row) for row in RAMP] * channels
-    header = struct.pack(">4sH6xHIIHH12xH", b"8BPS", 1, channels, *RAMP.shape, 8, colour_mode, 1)
-    return header + b"".join([*(len(row).to_bytes(2) for row in rows), *rows])
-
-
-@pytest.mark.parametrize(("colour_mode", "plain", "more"), [(1, 1, 2), (3, 3, 5)])
-def test_a_psd_with_more_channels_is_refused_and_not_garbled(colour_mode, plain, more):
-    assert np.array_equal(grey(psd(colour_mode, plain)), RAMP)
-    with pytest.raises(VargenError, match="channels"):
-        read_image(psd(colour_mode, more))
-
-
 def test_a_tiffs_signed_bytes_are_refused_and_not_wrapped_around():
     signed = {"tiffinfo": {TiffImagePlugin.SAMPLEFORMAT: 2}}
-    assert np.array_equal(grey(saved(RAMP // 2, "TIFF", **signed)), RAMP // 2)
-    with pytest.raises(VargenError, match="8 bits are signed"):
+    with pytest.raises(VargenError, match="signed bytes"):
         read_image(saved(RAMP, "TIFF", **signed))
 
 
-def test_a_tiffs_colour_map_may_hold_eight_bits():
+def test_a_tiffs_colour_map_of_eight_bits_is_refused_and_not_black():
     image = Image.fromarray(RAMP).convert("P")
     image.putpalette([x for index in range(256) for x in (index, 255 - index, 7)])
     data = saved(image, "TIFF")
     wide = np.array(Image.open(io.BytesIO(data)).tag_v2[TiffImagePlugin.COLORMAP], "<u2")
     narrow = data.replace(wide.tobytes(), (wide >> 8).tobytes())
-    assert narrow != data
-    assert read_image(narrow).tobytes() == image.convert("RGB").tobytes()
-
-
-# ImageMagick's JPEG 2000 of the yellows 0, 100, 250, 254 and 255 at 16 bits, and without the last.
-BRIGHTEST = base64.b64decode(
-    "AAAADGpQICANCocKAAAAFGZ0eXBqcDIgAAAAAGpwMiAAAAAtanAyaAAAABZpaGRyAAAABAAAAAUAAw8HAAAAAAAPY29s"
-    "cgEAAAAAABAAAADKanAyY/9P/1EALwAAAAAABQAAAAQAAAAAAAAAAAAAAAUAAAAEAAAAAAAAAAAAAw8BAQ8BAQ8BAf9S"
-    "AAwAAAABAQIEBAAB/1wACkCAiIiQiIiQ/2QAJQABQ3JlYXRlZCBieSBPcGVuSlBFRyB2ZXJzaW9uIDIuNS40/5AACgAA"
-    "AAAATAAB/5PP/DAUChn9Jbv/eMAwDEveWevPgMf+GAYAAzHXx/4YBgAJtn+Awf9AAcAJWDZ9ZN8fwf9AAcACd0kFtFhx"
-    "gP/Z"
-)
-DIMMER = base64.b64decode(
-    "/0//UQAvAAAAAAAEAAAABAAAAAAAAAAAAAAABAAAAAQAAAAAAAAAAAADDwEBDwEBDwEB/1IADAAAAAEBAgQEAAH/XAAK"
-    "QICIiJCIiJD/ZAAlAAFDcmVhdGVkIGJ5IE9wZW5KUEVHIHZlcnNpb24gMi41LjT/kAAKAAAAAABHAAH/k8f+DAYFeK/P"
-    "/DAMCYcLgM/8SAwCDk/f+MAYB3ifgMH/QAIACVbeFKXwvc/B/0ACAAJdRkZaR7t/gP/Z"
-)
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_deep_jpeg_2000s_highlights_do_not_turn_black_unsaid():
-    assert read_image(DIMMER).getpixel((3, 0)) == (255, 255, 0)
-    read_image(saved(np.dstack([RAMP // 255 * 255] * 3), "JPEG2000"))
-    with pytest.warns(VargenWarning, match="highlights"):
-        read_image(BRIGHTEST)
+    assert read_image(data).tobytes() == image.convert("RGB").tobytes()
+    with pytest.raises(VargenError, match="colour map"):
+        read_image(narrow)

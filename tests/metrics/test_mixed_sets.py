@@ -7,14 +7,14 @@ import pytest
 from evaluation_kit import isolated, thumbnail_extractor  # noqa: F401
 from PIL import Image
 
-from vargen.metrics import Scorer, open_images, pair_captions
+from vargen.metrics import Scorer, caption_images, open_images
 from vargen.png import read_settings, save_image
-from vargen.utils.errors import VargenWarning
+from vargen.utils.errors import VargenError
 
 pytestmark = pytest.mark.filterwarnings("error::vargen.utils.errors.VargenWarning")
 USES = [
     lambda folder: Scorer(thumbnail_extractor()).read(folder),
-    lambda folder: pair_captions(open_images(folder), None),
+    lambda folder: caption_images(open_images(folder), None),
 ]
 
 
@@ -33,15 +33,15 @@ def save(folder, *changes):
         ({"guidance_scale": 9.5}, "guidance_scale.*9.5"),
         ({"method": "lantern"}, "method.*lantern"),
         ({"negative_prompt": "red"}, "negative_prompt.*red"),
-        ({}, "1 of the images.*repeat the prompt and seed"),
+        ({}, "repeat seed"),
     ],
 )
-def test_two_runs_in_one_folder_get_a_warning(tmp_path, use, change, remark):
-    with pytest.warns(VargenWarning, match=remark):
+def test_two_runs_in_one_folder_are_refused(tmp_path, use, change, remark):
+    with pytest.raises(VargenError, match=remark):
         use(save(tmp_path / "out", {}, change))
 
 
 @pytest.mark.parametrize("use", USES)
-def test_one_run_in_several_parts_gets_none(tmp_path, use):
+def test_one_run_in_several_parts_is_scored(tmp_path, use):
     parts = {"seed": 77, "device": "cuda:1"}, {"prompt": "pear"}, {"input_digest": "ab"}
     use(save(tmp_path / "out", {}, *parts))

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from vargen.data.prompts import read_captions
-from vargen.metrics import open_images, pair_captions, pair_prompts
+from vargen.data.records import Caption
+from vargen.metrics import caption_images, open_images
 from vargen.metrics.dinov2 import load_dinov2
 from vargen.png import read_settings, save_image
-from vargen.training.captions import captioned_images
 from vargen.utils.errors import VargenError, VargenWarning
 
 pytestmark = pytest.mark.filterwarnings("error::vargen.utils.errors.VargenWarning")
@@ -30,7 +30,7 @@ def pair(tmp_path):
         source.write_text(captions if isinstance(captions, str) else json.dumps(captions))
         if zipped:
             root = shutil.make_archive(tmp_path / "a", "zip", tmp_path, "images")
-        images, prompts = pair_captions(open_images(tmp_path / root), read_captions(source))
+        images, prompts, _ = caption_images(open_images(tmp_path / root), read_captions(source))
         assert images.count == len(prompts)
         names = [files[load().getpixel((0, 0))[0]] for load in images.loaders()]
         return dict(zip(names, prompts, strict=True))
@@ -69,6 +69,9 @@ COCO = {
         ("a.png z.png", "file,fake,caption\nx.jpg,z.png,Z\ny.jpg,a.png,A"),
         ("a.png z.png", {"caption": {"z": "Z", "a": "A"}}),
         ("a.png z.png", {"seed": 1, "prompts": ["Z", "A"], "images": ["z.png", "a.png"]}),
+        ("7.png 31.png", "cocoid,text\n31,Z\n7,A"),
+        ("0.png 1.png", "id,image_id,text\n0,1,Z\n1,0,A"),
+        ("0.png 1.png", [{"meta": {"id": n}, "text": "AZ"[n]} for n in (1, 0)]),
         ("7.png 31.png", "id,caption\n31.0,Z\n7.0,A"),
         ("COCO_val2014_007.jpg COCO_val2014_031.jpg", "image_id,caption\n31,Z\n7,A"),
     ],
@@ -83,18 +86,11 @@ def test_captions_find_their_images(pair, files, captions, zipped):
         ("0.png 1.png", [{"text": "A", "image_path": "r/0.png"}], {"0.png": "A"}, "images.*'1.png"),
         ("a.png", "file,text\nz.png,Z\na.png,A", {"a.png": "A"}, "captions.*'z.png'"),
         ("a.png", "file,text\na.png,A\na.png,AA", {"a.png": "AA"}, "longest"),
-        ("0.png 1.png", "id,text\n1,A\n2,Z", {"0.png": "A", "1.png": "Z"}, "paired in order"),
-        ("a.png", "file,text\nz.png,Z", {"a.png": "Z"}, "paired in order"),
-        ("7.png 31.png", "cocoid,text\n31,Z\n7,A", {"7.png": "A", "31.png": "Z"}, "'cocoid'"),
-        ("s0.png s1.png", ",text\n1,Z\n0,A", {"s0.png": "A", "s1.png": "Z"}, "not in order"),
-        ("0.png 1.png", "id,image_id,text\n0,1,Z\n1,0,A", {"0.png": "A", "1.png": "Z"}, "'id'"),
-        ("Z_0.png A_1.png", "prompt\nZ\nA", {"A_1.png": "Z", "Z_0.png": "A"}, "'A_1.png' with 'Z"),
-        ("0.png 1.png", "prompt\n207\nn01440764", {"0.png": "207", "1.png": "n01440764"}, "class"),
         ("a/1.png z/1.png", "file,text\nz/1.png,Z", {"z/1.png": "Z"}, "images.*'a/1.png'"),
         ("1.png z/1.png", "file,text\n1.png,A", {"1.png": "A"}, "images.*'z/1.png'"),
     ],
 )
-def test_what_is_left_out_or_assumed_is_said(pair, files, captions, expected, remark):
+def test_what_is_left_out_is_said(pair, files, captions, expected, remark):
     with pytest.warns(VargenWarning, match=remark):
         assert pair(files, captions) == expected
 
@@ -108,9 +104,17 @@ def test_one_folder_of_a_larger_set_gets_its_own_captions(pair):
 @pytest.mark.parametrize(
     ("files", "captions", "message"),
     [
-        ("a/1.png z/1.png", "file,text\n1.png,A\n2.png,Z", "could be any of"),
+        ("a/1.png z/1.png", "file,text\n1.png,A\n2.png,Z", "could be that of any of"),
         ("1.png", "file,text\na/1.png,A\nz/1.png,Z", "could be 'a/1.png' or"),
-        ("0.png 1.png 2.png", "id,text\n1,A\n2,Z", "3 images, but there are 2"),
+        ("0.png 1.png 2.png", "id,text\n1,A\n2,Z", "does not fit the names"),
+        ("0.png 1.png 2.png", "text\nA\nZ", "3 images, but there are 2"),
+        ("0.png 1.png", "id,text\n1,A\n2,Z", "does not fit the names"),
+        ("a.png", "file,text\nz.png,Z", "'z.png', does not fit"),
+        ("0.png 1.png", "prompt\n207\nn01440764", "class ids"),
+        ("000_2.png 001_0.png 002_1.png", "id,caption\n0,A\n1,B\n2,C", "first and the last"),
+        ("0_1.png 1_0.png", "image,prompt\n0,A\n1,Z\n", "first and the last"),
+        ("0.png 1.png", "image,output,text\n0.png,1.png,A\n1.png,0.png,B", "in different ways"),
+        ("a.jpg a.png z.png", "id,text\nz,Z\na,A", "masks and originals"),
     ],
 )
 def test_an_ambiguous_name_is_refused(pair, files, captions, message):
@@ -125,9 +129,11 @@ def test_recorded_prompts_win_in_every_format(tmp_path, suffix):
         image = Image.new("RGB", (4, 4))
         save_image(image, tmp_path / f"{name}.{suffix}", replace(settings, prompt=prompt))
     images = open_images(tmp_path)
-    assert pair_prompts(images, ["red apple", "zebra"]) == ["zebra", "red\xa0apple"]
-    with pytest.warns(VargenWarning, match="own prompts are not used.*apple"):
-        assert pair_prompts(images, ["pear", "zebra"]) == ["pear", "zebra"]
+    found = caption_images(images, [Caption("red apple"), Caption("zebra")])
+    assert found.prompts == ["zebra", "red apple"]
+    assert f"2 images with prompts by recorded prompt: '0.{suffix}' with 'zebra'" in str(found)
+    with pytest.raises(VargenError, match=r"hold some prompts.*but not 'red apple'"):
+        caption_images(images, [Caption("pear"), Caption("zebra")])
 
 
 @pytest.mark.parametrize(
@@ -147,29 +153,9 @@ def test_a_table_whose_row_numbers_were_sorted_as_text_keeps_its_order(pair):
     assert pair(" ".join(f"{n}.png" for n in range(12)), captions)["2.png"] == "caption 2"
 
 
-def test_a_nested_number_beats_the_position(pair):
-    with pytest.warns(VargenWarning, match=r"'meta\.id', not in order"):
-        found = pair("0.png 1.png", [{"meta": {"id": n}, "text": "AZ"[n]} for n in (1, 0)])
-    assert found == {"0.png": "A", "1.png": "Z"}
-
-
 def test_a_column_of_labels_names_no_image(pair):
     found = pair("0.png 1.png 2.png", "label,text\n1,A\n0,B\n1,C")
     assert list(found.values()) == ["A", "B", "C"]
-
-
-@pytest.mark.parametrize("start", ["{}.png|", "{}.png ", "{}.jpg: ", "{},"])
-def test_lines_that_start_with_a_file_name_get_a_warning(tmp_path, start):
-    (tmp_path / "c.txt").write_text(f"{start.format(2)}a dog, running\n{start.format(1)}a cat\n")
-    with pytest.warns(VargenWarning, match="header"):
-        read_captions(tmp_path / "c.txt")
-
-
-def test_a_caption_file_that_training_does_not_read_is_named(tmp_path):
-    Image.new("RGB", (2, 2)).save(tmp_path / "dog.png")
-    (tmp_path / "labels.csv").write_text("file,label\ndog.png,a cat\n")
-    with pytest.warns(VargenWarning, match=r"labels\.csv"):
-        captioned_images(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["tuned.safetensors", "model.safetensors.tuned"])
@@ -201,42 +187,27 @@ def recorded(tmp_path):
 
     def run(table):
         (tmp_path / "c.csv").write_text(table)
-        images, prompts = pair_captions(open_images(tmp_path), read_captions(tmp_path / "c.csv"))
+        images, prompts, _ = caption_images(
+            open_images(tmp_path), read_captions(tmp_path / "c.csv")
+        )
         return dict(zip(images.files, prompts, strict=True))
 
     return run
 
 
-def test_a_table_chooses_among_images_that_record_their_prompts(recorded):
+def test_a_table_that_contradicts_recorded_prompts_is_refused(recorded):
+    with pytest.raises(VargenError, match=r"gives other prompts to '0\.png', '2\.png'"):
+        recorded("file_name,text\n0.png,Z\n1.png,A\n2.png,A")
+
+
+def test_a_prompt_that_no_image_records_is_named(recorded):
+    with pytest.warns(VargenWarning, match=r"Left out 1 of the captions.*'B'"):
+        assert list(recorded("text\nA\nB\nZ\nA").values()) == ["A", "A", "Z"]
+
+
+def test_a_table_chooses_among_images_that_record_prompts(recorded):
     with pytest.warns(VargenWarning, match=r"Left out 1 of the images.*'0\.png'"):
         assert recorded("file_name,text\n2.png,Z\n1.png,A") == {"1.png": "A", "2.png": "Z"}
-
-
-@pytest.mark.parametrize(
-    ("table", "remark"),
-    [
-        ("file_name,text\n0.png,Z\n1.png,A\n2.png,A", r"own prompts are used.*'0\.png', '2\.png'"),
-        ("text\nA\nB\nZ", "Left out 1 of the prompts.*'B'"),
-    ],
-)
-def test_what_recorded_prompts_overrule_is_said(recorded, table, remark):
-    with pytest.warns(VargenWarning, match=remark):
-        assert list(recorded(table).values()) == ["A", "A", "Z"]
-
-
-@pytest.mark.parametrize(
-    "captions",
-    [
-        "No.,prompt\n" + "\n".join(f"{n},P" for n in range(11, 0, -1)),
-        "uid,prompt\n" + "\n".join(f"q_{(n + 3) % 11},P" for n in range(11)),
-        {"prompt": dict.fromkeys(sorted(map(str, range(1, 12))), "P")},  # as `jq -S` leaves them
-        {"prompt": dict.fromkeys(sorted(map(str, range(0, 33, 3))), "P")},  # of a filtered table
-        {"prompts": dict.fromkeys(sorted(f"prompt_{n}" for n in range(11)), "P")},
-    ],
-)
-def test_rows_that_are_numbered_out_of_order_are_not_paired_in_order_unsaid(pair, captions):
-    with pytest.warns(VargenWarning, match="in another order.*paired in order"):
-        pair(" ".join(f"{n}.png" for n in range(11)), captions)
 
 
 @pytest.mark.parametrize("listed", [False, True])
@@ -248,19 +219,8 @@ def test_rows_with_an_image_id_keep_their_files(pair, listed):
     assert pair("0.png 1.png", document) == {"0.png": "zero", "1.png": "one"}
 
 
-def test_two_numbers_in_a_name_that_both_fit_the_ids_get_a_warning(pair):
-    with pytest.warns(VargenWarning, match="first number"):
-        pair("000_2.png 001_0.png 002_1.png", "id,caption\n0,A\n1,B\n2,C")
-
-
-def test_a_seed_beside_the_id_gets_none(pair):
+def test_a_name_may_hold_a_seed_beside_its_id(pair):
     assert pair("0_42.png 1_43.png", "id,caption\n1,B\n0,A") == {"0_42.png": "A", "1_43.png": "B"}
-
-
-@pytest.mark.parametrize("header", ["image,output", "file_name,generated_path"])
-def test_two_columns_of_files_that_disagree_get_a_warning(pair, header):
-    with pytest.warns(VargenWarning, match="would fit too"):
-        pair("0.png 1.png", f"{header},caption\n0.jpg,1.png,A\n1.jpg,0.png,B")
 
 
 def test_an_exact_file_name_has_no_rival(pair):
@@ -289,11 +249,6 @@ def test_captions_find_their_files_through_a_list_of_images(pair, key):
     assert found == {"0.png": "nought", "1.png": "one"}
 
 
-def test_a_count_out_of_order_is_seen_before_a_version(pair):
-    with pytest.warns(VargenWarning, match="another order"):
-        pair("0.png 1.png 2.png", "source,prompt\nreal_2_v2,C\nreal_0_v2,A\nreal_1_v2,B\n")
-
-
 @pytest.mark.parametrize("key", ["imageId", "photo_id", "image_index", "picture_id"])
 def test_a_captions_own_id_is_not_its_images(pair, key):
     images = [{"id": 0, "file_name": "a.png"}, {"id": 1, "file_name": "z.png"}]
@@ -319,11 +274,6 @@ def test_pandas_index_does_not_beat_a_file_column_without_zeros(pair):
     assert found == {"000.png": "A", "001.png": "Z"}
 
 
-def test_a_file_column_of_numbers_may_fit_either_end_of_a_name(pair):
-    with pytest.warns(VargenWarning, match="the last would fit too"):
-        pair("0_1.png 1_0.png", "image,prompt\n0,A\n1,Z\n")
-
-
 @pytest.mark.parametrize("key", ["annotations", "captions", "prompts"])
 @pytest.mark.parametrize("beside", [{"images": ["1.png", "0.png"]}, {"id": [1, 0]}])
 def test_a_list_beside_any_list_of_objects_names_their_images(pair, key, beside):
@@ -340,29 +290,3 @@ def test_an_exact_name_takes_no_image_of_another_suffix(pair):
 def test_an_exact_name_beats_a_longer_caption_of_another_suffix(pair):
     with pytest.warns(VargenWarning, match="Left out 1 of the captions"):
         assert pair("a.png", "file_name,text\na.jpg,ZZ\na.png,A") == {"a.png": "A"}
-
-
-@pytest.mark.parametrize(
-    "captions", ["id,text\nz,Z\na,A", "file_name,text\nz.jpg,Z\na.jpg,A", {"1": "A", "2": "Z"}]
-)
-def test_images_that_differ_in_suffix_share_no_caption_unsaid(pair, captions):
-    files = "a.jpg a.png z.png" if isinstance(captions, str) else "1.jpg 1.png 2.png"
-    with pytest.warns(VargenWarning, match=r"share a caption.*'[a1]\.jpg', '[a1]\.png'"):
-        assert len(pair(files, captions)) == 3
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        "00000-42-a_red_fox.png 00001-43-an_owl_at_ni.png",  # AUTOMATIC1111 cuts long prompts
-        "0_A-red-fox_7.png 1_an-owl-at-night_8.png",
-    ],
-)
-def test_names_that_spell_other_prompts_are_mentioned(pair, files):
-    assert list(pair(files, ["A red fox.", "An owl, at night"]).values())[1] == "An owl, at night"
-    with pytest.warns(VargenWarning, match="named after other prompts"):
-        assert list(pair(files, ["An owl, at night", "A red fox."]).values())[1] == "A red fox."
-
-
-def test_a_common_name_spells_no_prompt(pair):
-    assert pair("image_0.png image_1.png", ["a fox", "image of an owl"])["image_0.png"] == "a fox"

@@ -19,7 +19,8 @@ from evaluation_kit import (  # noqa: F401
 )
 from PIL import Image, PngImagePlugin
 
-from vargen.metrics import Scorer, open_images, pair_prompts, save_statistics, write_adm_npz
+from vargen.data.records import Caption
+from vargen.metrics import Scorer, caption_images, open_images, save_statistics, write_adm_npz
 from vargen.utils.errors import VargenError, VargenWarning
 
 
@@ -107,8 +108,7 @@ def test_saved_statistics_score_like_their_pictures_under_the_same_protocol_only
 def test_other_tools_statistics(tmp_path, scorer):
     stats = {"mu": np.zeros(12), "sigma": np.eye(12)}
     np.savez(tmp_path / "bare.npz", **stats)
-    with pytest.warns(VargenWarning, match="does not record"):
-        bare = scorer.read(tmp_path / "bare.npz")
+    bare = scorer.read(tmp_path / "bare.npz")
     assert list(scorer.compare(scorer.read(pictures(tmp_path / "a", 5)), bare)) == [
         "frechet_distance"
     ]
@@ -141,6 +141,10 @@ def test_bad_npz_files_name_the_cause(tmp_path, scorer, arrays, message):
         scorer.read(tmp_path / "a.npz")
 
 
+def pair_prompts(images, prompts):
+    return caption_images(images, prompts and list(map(Caption, prompts))).prompts
+
+
 def test_prompts_pair_by_record_or_else_by_place(tmp_path):
     for name, prompt in (("a", "dog"), ("b", "cat"), ("c", "cat")):
         info = PngImagePlugin.PngInfo()
@@ -150,8 +154,7 @@ def test_prompts_pair_by_record_or_else_by_place(tmp_path):
     assert (
         pair_prompts(images, None) == pair_prompts(images, ["cat", "dog"]) == ["dog", "cat", "cat"]
     )
-    with pytest.warns(VargenWarning, match="not numbered"):
-        assert pair_prompts(images, ["x", "y", "z"]) == ["x", "y", "z"]
+    assert pair_prompts(images, ["x", "y", "z"]) == ["x", "y", "z"]
     with pytest.raises(VargenError, match="3 images, but there are 2 prompts"):
         pair_prompts(images, ["x", "y"])
 

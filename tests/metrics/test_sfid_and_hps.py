@@ -198,15 +198,17 @@ def test_images_in_memory_score_as_their_files_do(tmp_path, clip_file):
     np.testing.assert_allclose(found, clip.scores(open_images(folder), prompts), atol=1e-6)
 
 
-def test_a_clip_file_under_a_plain_name_warns_of_its_activation(tmp_path, clip_file):
+def test_a_clip_file_needs_its_activation_named(tmp_path, clip_file):
     import open_clip
 
     config = open_clip.get_model_config("tiny-clip")
     for name, quick in (("twin", False), ("twin-quickgelu", True)):
         (tmp_path / f"{name}.json").write_text(json.dumps(config | {"quick_gelu": quick}))
     open_clip.add_model_config(tmp_path)
-    with pytest.warns(VargenWarning, match="OpenAI's.*--clip-model twin-quickgelu"):
+    with pytest.raises(VargenError, match=r"twin-quickgelu for OpenAI's.*twin-gelu"):
         Clip("twin", str(clip_file), device="cpu")
+    for name, quick in (("twin-gelu", False), ("twin-quickgelu", True)):
+        assert ("QuickGELU" in str(Clip(name, str(clip_file), device="cpu").network)) == quick
 
 
 def tagged_clip(tmp_path, monkeypatch, clip_file, **tag):

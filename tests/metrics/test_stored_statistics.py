@@ -21,8 +21,7 @@ def test_bare_features_give_every_metric(tmp_path, key):
     scorer, path = Scorer(thumbnail_extractor()), tmp_path / ("f.npz" if key else "f.npy")
     sample, real = (scorer.read(pictures(tmp_path / str(seed), 8, seed)) for seed in (0, 1))
     np.savez(path, **{key: real.features}) if key else np.save(path, real.features)
-    with pytest.warns(VargenWarning, match="does not record"):
-        stored = scorer.read(path)
+    stored = scorer.read(path)
     assert stored.count == 8
     expected = {name: one.value for name, one in scorer.compare(sample, real).items()}
     assert {name: one.value for name, one in scorer.compare(sample, stored).items()} == expected
@@ -112,8 +111,7 @@ def test_an_adapter_beside_dinov2_makes_it_other_weights(tmp_path):
     save_statistics(before, plain.protocol, tmp_path / "plain.npz")
     lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(network, lora).save_pretrained(tmp_path / "dino")
-    with pytest.warns(VargenWarning, match="adapter"):
-        adapted, after = read()
+    adapted, after = read()
     assert not np.allclose(before.features, after.features)  # the cache must not answer for both
     with pytest.raises(VargenError, match="come from"):
         adapted.read(tmp_path / "plain.npz")
@@ -127,10 +125,13 @@ def test_the_released_digests_are_those_of_the_published_weights():
     assert "b1820a25d8ef5e4c" in extractor.former_weights()
 
 
-def test_a_word_in_a_files_name_does_not_make_it_clean_fids(tmp_path):
-    np.savez(path := tmp_path / "faces_clean_stats.npz", mu=np.zeros(12), sigma=np.eye(12))
-    with pytest.warns(VargenWarning, match="does not record its resize"):
-        Scorer(replace(thumbnail_extractor(), name="inception")).read(path)
+def test_statistics_of_unknown_origin_need_features_to_be_named(tmp_path, capsys):
+    np.savez(path := tmp_path / "faces_clean_stats.npz", mu=np.zeros(384), sigma=np.eye(384))
+    for command in (("score", path), ("bench", "-o", tmp_path / "run")):
+        code, _, err = run(capsys, *command, "--reference", path)
+        assert (code, "pytorch-fid's" in err) == (2, True)
+    out = run(capsys, "score", path, "--reference", path, "--features", "dinov2-small", "--json")[1]
+    assert json.loads(out)["frechet_distance"] == pytest.approx(0, abs=1e-6)
 
 
 def test_the_images_of_several_methods_are_not_scored_as_one_set(tmp_path):

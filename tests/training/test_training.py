@@ -11,7 +11,7 @@ from PIL import Image
 from support import branch_logits
 from training_support import FLAGS, SMALL, paint
 
-from vargen import VargenError, VargenPipeline, VargenWarning
+from vargen import VargenError, VargenPipeline
 from vargen.models.catalog import MINI_FOLDER
 from vargen.training import run as training
 from vargen.training.captions import captioned_images
@@ -87,17 +87,24 @@ def test_a_folder_is_resumed_only_by_its_own_run(vargen, data):
     assert "damaged" in vargen("train", data, "-o", "model", *FLAGS, status=2).err
 
 
-def test_captions_come_from_tables_notes_names_and_folders(tmp_path):
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+def test_captions_come_from_tables_and_notes_or_else_from_names_and_folders(tmp_path):
+    def captions():
+        return [caption for _, caption in captioned_images(tmp_path)]
+
     for name in ("a.png", "sub/b.JPG", "red_apple (2).png", "tabby cat/IMG_001.png"):
         paint(tmp_path / name)
+    assert captions() == ["a", "red apple", "b", "tabby cat"]
     (tmp_path / "a.txt").write_text("A café\r\n", encoding="cp1252")
     (tmp_path / "metadata.csv").write_text(
         "File_Name;Text\nsub\\b.jpg;a bee\n", encoding="utf-8-sig"
     )
-    with pytest.warns(VargenWarning, match="2 pictures"):
-        captions = [caption for _, caption in captioned_images(tmp_path)]
-    assert captions == ["A café", "red apple", "a bee", "tabby cat"]
-    (tmp_path / "metadata.csv").write_text("file_name,text\ngone.png,a bee\n")
+    with pytest.raises(VargenError, match=r"2 pictures .* but not 'red_apple \(2\)\.png'"):
+        captions()
+    (tmp_path / "red_apple (2).png").unlink()
+    shutil.rmtree(tmp_path / "tabby cat")
+    assert captions() == ["A café", "a bee"]
+    (tmp_path / "metadata.csv").write_text("file_name,text\na.png,a fox\ngone.png,a bee\n")
     with pytest.raises(VargenError, match=r"gone\.png"):
         captioned_images(tmp_path)
 

@@ -1,3 +1,4 @@
+import errno
 import shutil
 import subprocess
 import sys
@@ -63,3 +64,18 @@ def test_a_file_is_no_folder(tmp_path):
     assert not is_unused(path)
     with pytest.raises(VargenError, match="is a file"), locked_folder(path):
         pass
+
+
+def test_a_file_system_without_locks_is_named_with_a_way_on(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    refusal = pytest.raises(VargenError, match=r"\.vargen\.lock: .* no locks.*VARGEN_LOCKS=soft")
+    with refusal, locked_folder(tmp_path):
+        pass
+    monkeypatch.setenv("VARGEN_LOCKS", "soft")
+    refusal = pytest.raises(VargenError, match=r"Another vargen.*delete .*\.vargen\.lock")
+    with locked_folder(tmp_path), refusal, locked_folder(tmp_path):
+        pass
+    assert not list(tmp_path.iterdir())

@@ -15,7 +15,7 @@ from vargen.benchmark.manifest import EXPORTS
 from vargen.benchmark.plan import Plan
 from vargen.data.images import read_image
 from vargen.data.prompts import read_captions
-from vargen.data.prompts.text import read_text
+from vargen.data.text import read_text
 from vargen.metrics import write_adm_npz
 from vargen.metrics.arrays import ADM_KEY, PROMPTS_KEY, array_headers
 from vargen.utils.errors import VargenError, quoted, unknown

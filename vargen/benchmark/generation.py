@@ -27,6 +27,7 @@ from vargen.pipeline import VargenPipeline
 from vargen.png import save_image
 from vargen.runtime import requests as request
 from vargen.runtime.outputs import Generated, convert_pixels
+from vargen.utils.arithmetic import FIRST
 
 PIXEL_TOLERANCE = 0.5  # mean levels; another machine's rounding stays far below it
 MAX_PROBES = 64
@@ -151,6 +152,8 @@ class Generation:
             gap = np.abs(np.asarray(self._picture(decoded), float) - np.asarray(stored)).mean()
         if gap > PIXEL_TOLERANCE:
             return False
+        if self.pipe.network.arithmetic == FIRST and held["machine"] != self.machine:
+            return True  # that arithmetic rounds by processor
         if self.pipe.backend != "torch":
             return (now.tokens.tolist(), now.stats.steps) == (held["tokens"], held["steps"])
         probe = store.read("probe")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import shutil
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from vargen.benchmark.digest import has_changed
 from vargen.benchmark.folder import FORMAT_VERSION, Record, RunStore, folder_name
 from vargen.utils.arithmetic import FIRST
 from vargen.utils.claims import is_unused
-from vargen.utils.errors import VargenError, VargenWarning, quoted
+from vargen.utils.errors import VargenError, quoted
 from vargen.utils.files import check_version, read_json, write_json
 from vargen.utils.limits import MAX_IMAGES
 
@@ -21,8 +21,6 @@ MANIFEST = "run.json"
 SEED_STRIDE = 2 * MAX_IMAGES
 REFERENCE = ".reference"
 EXPORTS = ("geneval", "dpg")
-# Settings that older runs did not record, and how a user sets each.
-_SWITCHES = {"eager": "--eager", "kernel": "VARGEN_KERNEL"}
 _NO_FILES = "e3b0c44298fc1c14"  # the digest that older runs have under an adapter or --ema
 
 
@@ -143,25 +141,16 @@ class Manifest:
                 "--fresh."
             )
         for entry in kept:
-            if held.version > 1 and entry.digest != ours[entry.key].digest:
+            if held.version > 1 and has_changed(entry.digest, ours[entry.key].digest):
                 raise VargenError(
                     f"The code or the drafter of {entry.method} has changed since it drew the "
                     f"images in {self.root}. Add --redraw {entry.method.partition(':')[0]} to "
                     "replace those, or --fresh to replace the whole run."
                 )
-        for key, switch in _SWITCHES.items():
-            if settings.get(key) and key not in held.settings:
-                message = f"{self.root} does not record whether it was timed with {switch}."
-                warnings.warn(f"{message} If it was not, add --fresh.", VargenWarning, 2)
 
-    def mention_outgrown(self, renewed: Sequence[str]) -> None:
-        """Warn of exports that will lack the images which this run adds."""
-        left = [x for x in ("npz", *EXPORTS) if x not in renewed and not is_unused(self.root / x)]
-        held = Manifest.read(self.root) if left else self
-        if held.settings["num_images"] < self.settings["num_images"] or held.repeats < self.repeats:
-            flags = " ".join("--export-npz" if x == "npz" else f"--export {x}" for x in left)
-            message = f"Adding images leaves the exports in {' and '.join(left)} incomplete."
-            warnings.warn(f"{message} To renew them, add {flags}.", VargenWarning, 2)
+    def holds_export(self, layout: str) -> bool:
+        """Whether `npz` or one of `EXPORTS` was written here, and must keep up with the images."""
+        return any((self.root / layout).rglob("*.npz" if layout == "npz" else "*.png"))
 
     def remove(self, names: Sequence[str]) -> None:
         """Delete those stores and their exports. Records go first: they mark images as done."""
@@ -182,8 +171,8 @@ def held_arithmetic(root: Path) -> int | None:
 
 def _changes(old: Record, new: Record) -> Iterator[str]:
     for key, value in new.items():
-        if key in ("weight_files", "meanings", *_SWITCHES) and key not in old:  # an older run
-            continue
+        if key in ("weight_files", "meanings", "eager", "kernel") and key not in old:
+            continue  # an older run
         if key == "parts":  # an older run left out a scale of 0, and --no-ema
             held = {name: x for name, x in value.items() if not x} | old.get(key, {})
             yield from _changes(held, {name: None for name, x in held.items() if x} | value)

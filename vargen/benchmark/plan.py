@@ -14,6 +14,7 @@ from vargen.benchmark.defaults import Defaults
 from vargen.benchmark.manifest import SEED_STRIDE
 from vargen.benchmark.variants import Variant, expand, find_baseline
 from vargen.engine.noise import MAX_SEED
+from vargen.metrics.choice import require_features
 from vargen.metrics.clip import MODEL, PREFIX, WEIGHTS
 from vargen.metrics.extractors import INCEPTIONS
 from vargen.models.base import Model
@@ -97,6 +98,8 @@ class Plan:
             raise VargenError("--features none leaves --reference unused. Omit one of them.")
         if plan.features == NO_FEATURES and plan.sfid:
             raise VargenError("sFID needs Inception, not --features none. Omit one of them.")
+        if plan.features is None and plan.reference is not None:
+            require_features(plan.reference)
         return replace(plan, num_images=count, features=plan.features or "inception")
 
     def variants(self, model: Model | None, defaults: Defaults) -> tuple[list[Variant], str]:

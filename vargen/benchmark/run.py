@@ -18,7 +18,7 @@ from vargen.benchmark.evaluator import UNLIKE_REFERENCES_NOTE, Evaluator
 from vargen.benchmark.export import Export, export_npz
 from vargen.benchmark.folder import Record
 from vargen.benchmark.generation import Generation
-from vargen.benchmark.manifest import Entry, Manifest, held_arithmetic
+from vargen.benchmark.manifest import EXPORTS, Entry, Manifest, held_arithmetic
 from vargen.benchmark.plan import NO_FEATURES, Plan
 from vargen.benchmark.ranks import Ranks, joined
 from vargen.benchmark.report import writer
@@ -112,15 +112,24 @@ class _Run:
         for name in set(redraw) - set(names):
             raise unknown("method to redraw", name, dict.fromkeys(names))
         stale = self.manifest.plan_removal(self.plan.fresh, redraw)
-        self.exports = [Export(layout, self.plan) for layout in dict.fromkeys(self.plan.export)]
+        held = [
+            x for x in ("npz", *EXPORTS) if not self.plan.fresh and self.manifest.holds_export(x)
+        ]
+        layouts = dict.fromkeys([*self.plan.export, *(x for x in held if x != "npz")])
+        self.exports = [Export(layout, self.plan) for layout in layouts]
+        self.exports_npz = self.plan.export_npz or "npz" in held
         self.generation.check(self.variants)
+        for variant, store in self.firsts:
+            if store.name not in stale and not self.generation.repeats_itself(variant, store):
+                raise VargenError(
+                    f"{variant} no longer draws the images that {store.root} holds. Add --redraw "
+                    f"{variant.method.name} to replace them, or read them with `vargen report`."
+                )
         with self.generation.memory.excluding():
             device = choose_device(self.generation.pipe.asked_device)  # a GPU, if it may be
             self.evaluator = Evaluator(self.plan, device, self.progress)
         if len(self.own_references) > 1:
             warnings.warn(UNLIKE_REFERENCES_NOTE, VargenWarning, stacklevel=2)
-        if not self.plan.fresh:
-            self.manifest.mention_outgrown([*self.plan.export, *["npz"] * self.plan.export_npz])
         if stale:
             writer.remove_reports(self.manifest.root)
             self.manifest.remove(stale)
@@ -153,17 +162,9 @@ class _Run:
         self.ranks.wait()
 
     def _note_reuse(self, text: str, notify: Callable[[str], object] | None) -> None:
-        notes = self.manifest.about["notes"]
-        notes.append(text)
+        self.manifest.about["notes"].append(text)
         if notify:
             notify(f"{text} To start again, add --fresh.")
-        for variant, store in self.firsts:
-            if not self.generation.repeats_itself(variant, store):
-                notes.append(
-                    f"{variant} no longer draws what this run holds, so its figures may be stale "
-                    f"or mixed. Add --redraw {variant.method.name} to replace its images."
-                )
-                warnings.warn(notes[-1], VargenWarning, stacklevel=2)
         self.manifest.write()
 
     def conclude(self) -> Report:
@@ -186,7 +187,7 @@ class _Run:
                     self.evaluator.score(stores, own[repeat] if own else None, prompts)
         report = summarise(self.manifest)
         writer.write_reports(self.manifest.root, report, [self.manifest])
-        if self.plan.export_npz:
+        if self.exports_npz:
             every = list(chain.from_iterable(self.stores))
             self._count("Exporting", map(export_npz, every), len(every))
         for export in self.exports:

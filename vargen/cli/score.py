@@ -108,7 +108,6 @@ def score(
     listed = None if prompts is None else read_captions(prompts, column)
 
     from vargen import metrics
-    from vargen.metrics.pairing import spread_prompts
 
     # Every mistake that is cheap to find comes before the networks load and run.
     sources = [path for path in (images, reference) if path is not None]
@@ -117,7 +116,9 @@ def score(
     judges: list[metrics.PromptScorer] = []
     if wants_clip or wants_hps or listed:
         every = metrics.open_images(images)
-        captioned, paired = metrics.pair_captions(every, listed)
+        paired = metrics.caption_images(every, listed)
+        say(str(paired))
+        captioned = paired.images
     if wants_clip:
         judges.append(metrics.Clip(clip_model, clip_weights, clip_prefix, device))
     if wants_hps:
@@ -131,7 +132,7 @@ def score(
             real = None if reference is None else scorer.read(reference)
             sample = scorer.read(images)
             if listed:  # the distances cover the images without a caption too
-                sample = sample.with_captions(spread_prompts(every, captioned, paired))
+                sample = sample.with_captions(paired.spread(every))
             if save_stats is not None:
                 metrics.save_statistics(sample, scorer.protocol, save_stats)
                 say(f"Saved the statistics to {save_stats}.")
@@ -146,7 +147,8 @@ def score(
                     if warning:
                         warnings.warn(warning, VargenWarning, stacklevel=1)
         for judge in judges:
-            scores[judge.key] = metrics.Estimate.mean_of(judge.scores(captioned, paired, progress))
+            each = judge.scores(captioned, paired.prompts, progress)
+            scores[judge.key] = metrics.Estimate.mean_of(each)
             about = {"samples": captioned.count} | about | judge.provenance
             if about["samples"] != captioned.count:
                 about["captioned_samples"] = captioned.count

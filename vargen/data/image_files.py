@@ -21,7 +21,8 @@ IMAGE_SUFFIXES = frozenset(  # the common ones; `is_image_name` knows all that P
     {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".avif"}
 )
 _RAW_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
-_OTHER_IMAGE_SUFFIXES = {".heic", ".heif", ".hif", ".jxl", ".exr", ".hdr", ".eps", *_RAW_SUFFIXES}
+_OTHER_IMAGE_SUFFIXES = {".heic", ".heif", ".hif", ".jxl", ".exr", ".hdr", ".eps", ".psd", ".fits"}
+_OTHER_IMAGE_SUFFIXES |= _RAW_SUFFIXES
 
 
 @cache

@@ -10,25 +10,16 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from vargen.data.image_formats import DAMAGE, check_size, load_file, load_pixels
-from vargen.utils.errors import VargenError, warn
+from vargen.data.image_formats import DAMAGE, check_image, open_file
+from vargen.utils.errors import VargenError
 from vargen.utils.files import user_path
 
 ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image
 
 MAX_PIXELS = 178_000_000  # just under the size that Pillow refuses
 DESCRIPTION = "ImageDescription"  # what is kept of EXIF, in the `info` of an image that is read
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _APPLIED = ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif", "transparency")
 
 
@@ -67,16 +58,15 @@ def decode_image(
     try:
         with ExitStack() as stack:
             if isinstance(source, Image.Image):
-                check_size(source, what, max_pixels)
-                load_pixels(source, what)
+                check_image(source, what, max_pixels)
                 return _as_shown(source, what)
             file = stack.enter_context(source.open("rb")) if isinstance(source, Path) else source
-            return _as_shown(load_file(file, what, max_pixels), what)
+            return _as_shown(open_file(file, what, max_pixels), what)
     except VargenError:
         raise
     except UnidentifiedImageError as error:
         raise VargenError(
-            f"Cannot read {what}: it is damaged, or in no format that Pillow reads. "
+            f"Cannot read {what}: it is damaged, or in no format that vargen reads. "
             "Save it as PNG or JPEG, or remove it."
         ) from error
     except Image.DecompressionBombError as error:
@@ -88,30 +78,21 @@ def decode_image(
         raise VargenError(f"Cannot read {what}: {reason}. Replace or remove the file.") from error
 
 
-def _as_shown(image: Image.Image, what: str) -> Image.Image:
-    turn, info = None, {key: value for key, value in image.info.items() if key not in _APPLIED}
-    with suppress(*DAMAGE, struct.error):  # viewers ignore damaged EXIF too
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        if description := image.getexif().get(ExifTags.Base.ImageDescription):
-            info[DESCRIPTION] = description
+def _as_shown(source: Image.Image, what: str) -> Image.Image:
+    source.load()  # a TIFF turns itself upright here, and then no longer asks to be turned
+    image = source
     if image.mode == "F" or image.mode.startswith("I"):
         image = _to_eight_bits(image, what)
     elif image.mode == "La":
         image = image.convert("LA")
-    elif image.mode in ("P", "PA"):
-        image = _with_narrow_palette(image)
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    image = image if turn is None else image.transpose(turn)
+    image.info = dict(source.info)
+    info = {key: value for key, value in source.info.items() if key not in _APPLIED}
+    with suppress(*DAMAGE, struct.error):  # viewers ignore damaged EXIF too
+        if description := source.getexif().get(ExifTags.Base.ImageDescription):
+            info[DESCRIPTION] = description
+        ImageOps.exif_transpose(image, in_place=True)
     image.info = info
-    return image
-
-
-def _with_narrow_palette(image: Image.Image) -> Image.Image:
-    """Some TIFFs have 8-bit values in their 16-bit colour map, which Pillow turns black."""
-    colours = getattr(image, "tag_v2", {}).get(ExifTags.Base.ColorMap)
-    if colours and max(colours) < 256:
-        image = image.copy()
-        image.putpalette(bytes(colours), "RGB;L")
     return image
 
 
@@ -122,10 +103,6 @@ def _to_eight_bits(image: Image.Image, what: str) -> Image.Image:
     low, high = float(samples.min()), float(samples.max())
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
         white = 65535
-        if 0 < high < 4096:
-            shade = "white" if inverted else "black"
-            message = f"{what} has 16 bits, but its highest value is {high:.0f}"
-            warn(f"Nearly {shade}: {message} of 65535. Rescale it.")
     elif low > -0.01 and high < 1.01:
         white = 1
     elif low >= 0 and high <= 255 and (high > 32 or (samples == samples.round()).all()):

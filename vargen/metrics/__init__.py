@@ -1,13 +1,13 @@
 """FID and its relatives, CLIP score and HPS v2."""
 
-from vargen.metrics.choice import load_scorer
+from vargen.metrics.choice import load_scorer, require_features
 from vargen.metrics.clip import Clip, PromptScorer
 from vargen.metrics.estimate import Estimate, flatten, with_error
 from vargen.metrics.extractors import Extractor, load_extractor
 from vargen.metrics.frechet import Gaussian, frechet_distance
 from vargen.metrics.hps import PROMPT_SCORERS, Hps, load_prompt_scorer
 from vargen.metrics.inception_score import inception_score
-from vargen.metrics.pairing import pair_captions, pair_prompts
+from vargen.metrics.pairing import caption_images
 from vargen.metrics.pairwise import Cloud, kernel_distance, precision_recall
 from vargen.metrics.scorer import (
     Scorer,
@@ -35,6 +35,7 @@ __all__ = [
     "Scorer",
     "Statistics",
     "UnavailableError",
+    "caption_images",
     "check_source",
     "copied_images_warning",
     "flatten",
@@ -45,9 +46,8 @@ __all__ = [
     "load_prompt_scorer",
     "load_scorer",
     "open_images",
-    "pair_captions",
-    "pair_prompts",
     "precision_recall",
+    "require_features",
     "save_statistics",
     "shared_images_warning",
     "shared_prompts_warning",

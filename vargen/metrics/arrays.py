@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from vargen.utils.errors import VargenError, VargenWarning, quoted
+from vargen.utils.errors import VargenError, quoted
 
 ADM_KEY = "arr_0"
 PROMPTS_KEY = "vargen_prompts"
@@ -111,8 +110,8 @@ def image_key(headers: dict[str, Header]) -> str | None:
     return ADM_KEY if ADM_KEY in keys else keys[0] if len(keys) == 1 else None
 
 
-def warn_of_batches(path: Path, headers: dict[str, Header], key: str) -> None:
-    """Say so if the array that is read is the first of several that were saved in turn."""
+def refuse_batches(path: Path, headers: dict[str, Header], key: str) -> None:
+    """Refuse an array that is the first of several that were saved in turn."""
     shape, _, dtype = headers[key]
     if is_npy(path):
         with open_array(path, key) as file:
@@ -121,9 +120,10 @@ def warn_of_batches(path: Path, headers: dict[str, Header], key: str) -> None:
     else:
         more = key == ADM_KEY and "arr_1" in headers and headers["arr_1"].shape[1:] == shape[1:]
     if more:
-        message = f"Only the first array in {path} is read, with {shape[0]:,} images."
-        fix = "If the others belong to the set, join them with np.concatenate."
-        warnings.warn(f"{message} {fix}", VargenWarning, stacklevel=2)
+        raise VargenError(
+            f"{path} holds several arrays that were saved in turn, the first of {shape[0]:,} "
+            "images. Join them with np.concatenate and save that, or save the right one alone."
+        )
 
 
 def contents(headers: dict[str, Header]) -> str:

@@ -35,6 +35,8 @@ def load_scorer(
     Args:
         features: By default `inception`, or what the sources record if all are statistics.
     """
+    for path in sources if features is None else ():
+        require_features(path)
     if weights is not None or not all(map(_is_bare_statistics, sources)):
         return Scorer(load_extractor(features or "inception", weights, device), crop, sfid=sfid)
     protocols = [read_protocol(path) for path in sources]
@@ -55,6 +57,16 @@ def load_scorer(
             if stored.weights in ("", loaded.weights, *loaded.former_weights()):
                 return Scorer(loaded, crop or _recorded_crop(fullest), sfid=sfid)
     return Scorer(stored, crop or _recorded_crop(fullest), sfid=sfid)
+
+
+def require_features(path: Path) -> None:
+    """Where no extractor was chosen, refuse statistics that do not record theirs."""
+    if holds_statistics(path) and not read_protocol(path).features:
+        raise VargenError(
+            f"{path} does not record which network and resize made its statistics. Name them with "
+            "--features: inception for clean-fid's, inception-legacy-pytorch for pytorch-fid's, "
+            "inception-legacy-tensorflow for TensorFlow's, or dinov2-small or dinov2-large."
+        )
 
 
 def _is_bare_statistics(path: Path) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import pickle
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +22,7 @@ from vargen.metrics.features import BATCH, Progress, crop_square, extract, no_pr
 from vargen.metrics.sources import ImageSet
 from vargen.metrics.weights import UnavailableError, brief, fingerprint, import_extra, load_from_hub
 from vargen.utils.devices import choose_device
-from vargen.utils.errors import VargenError, VargenWarning, quoted, unknown
+from vargen.utils.errors import VargenError, quoted, unknown
 from vargen.utils.files import user_path
 
 MODEL = "ViT-B-32-quickgelu"
@@ -127,9 +126,10 @@ class Clip(PromptScorer):
     ) -> None:
         open_clip = import_extra("open_clip", "CLIP score")
         model = model.replace("/", "-")  # papers use OpenAI's spelling, ViT-B/32
+        stated, model = model.endswith("gelu"), model.removesuffix("-gelu")
         if model not in open_clip.list_models():
             raise unknown("CLIP model", model, open_clip.list_models())
-        network, prepare = _load(open_clip, model, weights)
+        network, prepare = _load(open_clip, model, weights, stated)
         super().__init__(model, network, prepare, device)
         self.prefix = f"{prefix.strip()} ".lstrip()
         self.provenance = {
@@ -148,7 +148,7 @@ def _common_preprocessing(open_clip: Any, model: str) -> dict[str, Any]:
     return {key: values.pop() for key, values in found.items() if len(values) == 1}
 
 
-def _load(open_clip: Any, model: str, weights: str) -> tuple[Any, Any]:
+def _load(open_clip: Any, model: str, weights: str, activation_stated: bool) -> tuple[Any, Any]:
     tag = open_clip.get_pretrained_cfg(model, weights) or _common_preprocessing(open_clip, model)
 
     def load(path: Path) -> tuple[Any, Any]:
@@ -174,12 +174,10 @@ def _load(open_clip: Any, model: str, weights: str) -> tuple[Any, Any]:
             f"The CLIP weights {quoted(weights, 200)} are neither a file nor a tag of {model}. "
             f"Its tags are: {tags}."
         )
-    if f"{model}-quickgelu" in open_clip.list_models():
-        warnings.warn(
-            f"A file does not record its activation, and {model} uses GELU. If {weights} holds "
-            f"OpenAI's, MetaCLIP's or DFN's weights, pass --clip-model {model}-quickgelu.",
-            VargenWarning,
-            stacklevel=3,
+    if not activation_stated and f"{model}-quickgelu" in open_clip.list_models():
+        raise VargenError(
+            f"{weights} does not record its activation. Pass --clip-model {model}-quickgelu for "
+            f"OpenAI's, MetaCLIP's or DFN's weights, or {model}-gelu for others, such as LAION's."
         )
     try:
         return load(user_path(weights))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -23,7 +22,7 @@ from vargen.metrics.weights import (
     load_from_hub,
     tensor_bytes,
 )
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError
 
 DISTANCE = "FD-DINOv2"
 DINOV2_WIDTHS = {"dinov2-small": 384, "dinov2-large": 1024}
@@ -60,9 +59,6 @@ def load_dinov2(name: str, weights: Path | None, device: torch.device) -> Extrac
     network = network.eval().to(device)
     # With PEFT installed, transformers applies an adapter that lies in the folder, unasked.
     adapted = bool(getattr(network, "peft_config", None))
-    if adapted:
-        message = f"The adapter in {folder} is applied, so the features are not those of {name}."
-        warnings.warn(f"{message} To do without it, move its files away.", VargenWarning, 2)
 
     def prepare(image: Image.Image) -> Tensor:
         pixels = np.asarray(image.resize((224, 224), Image.Resampling.BICUBIC), np.float32)

@@ -73,7 +73,7 @@ def extract(
     """The pictures' features, float32 [images, features], and what they record."""
     cache = FeatureCache(extractor.weights, re.sub(r"[^\w-]", "_", extractor.name)[:60])
     features = np.empty((images.count, extractor.width), np.float32)
-    done, records = 0, Records(images.name)
+    done, records = 0, images.new_records()
     threads = min(torch.get_num_threads(), 8)
     with ThreadPoolExecutor(threads) as pool:
         for batch in _batches(images, crop, pool, threads):
@@ -86,7 +86,6 @@ def extract(
                 records.add(image)
             done += len(batch)
             progress(f"{extractor.name} of {images.name}", done, images.count)
-    records.warn()
     return features, records
 
 

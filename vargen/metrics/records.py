@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 from PIL import Image
 
 from vargen.data.images import DESCRIPTION
 from vargen.png import KEY
-from vargen.utils.errors import VargenWarning, quoted
+from vargen.utils.errors import VargenError, quoted
 
 _OWN = ("prompt", "seed", "input_digest")  # what tells the images of one run apart
 _INCIDENTAL = ("device", "backend", "vargen_version", "format_version", "input", "lora")
@@ -36,13 +35,14 @@ def recorded_prompt(image: Image.Image) -> str | None:
 class Records:
     """The prompt and seed of each image of a set, as far as it records them.
 
-    `vargen generate` replaces no file, so a second command adds to the first one's folder.
+    `vargen generate` replaces no file, so a second command adds to the first one's folder. With
+    `one_run`, such a mix is refused.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, one_run: bool) -> None:
         self.prompts: list[str | None] = []
         self.seeds: list[str | None] = []
-        self._name, self._repeats, self._difference = name, 0, ""
+        self._name, self._one_run = name, one_run
         self._first: dict[str, Any] = {}
         self._seen: set[int] = set()
 
@@ -51,26 +51,19 @@ class Records:
         record = _record(image)
         self.prompts.append(_text(record.get("prompt")))
         self.seeds.append(_text(record.get("seed")))
-        if "vargen_version" not in record:
+        if not (self._one_run and "vargen_version" in record):
             return
         first = self._first = self._first or record
         for key in sorted((first.keys() | record.keys()) - {*_OWN, *_INCIDENTAL}):
-            if not self._difference and first.get(key) != record.get(key):
-                self._difference = f"{key} {quoted(first.get(key))} and {quoted(record.get(key))}"
+            if (ours := first.get(key)) != (theirs := record.get(key)):
+                self._refuse(f"drawn with {key} {quoted(ours)} and {quoted(theirs)}")
         if record.get("prompt") is not None:  # embeddings are not recorded, and may differ
-            own = hash(repr([record.get(key) for key in _OWN]))
-            self._repeats += own in self._seen
+            if (own := hash(repr([record.get(key) for key in _OWN]))) in self._seen:
+                self._refuse(f"of {quoted(record['prompt'])} that repeat seed {record.get('seed')}")
             self._seen.add(own)
 
-    def warn(self) -> None:
-        """Say so if the images that were added are of several runs."""
-        if self._difference:
-            problem = f"{self._name} mixes images that were drawn with {self._difference}"
-        elif self._repeats:
-            problem = (
-                f"{self._repeats:,} of the images in {self._name} repeat the prompt and seed of "
-                "another, which biases the distances and shrinks the errors"
-            )
-        else:
-            return
-        warnings.warn(f"{problem}. Give each run a folder of its own.", VargenWarning, 1)
+    def _refuse(self, kind: str) -> NoReturn:
+        raise VargenError(
+            f"{self._name} holds images {kind}, so its score would be that of no one run. Give "
+            "each run a folder of its own. To score a mix, copy the images without their metadata."
+        )

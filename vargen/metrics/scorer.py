@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vargen.data.prompts.text import tidy_prompt
+from vargen.data.text import tidy_prompt
 from vargen.metrics.arrays import array_headers, image_key
 from vargen.metrics.estimate import Estimate
 from vargen.metrics.extractors import INCEPTIONS, Extractor
@@ -117,9 +117,6 @@ class Scorer:
                 f"The statistics in {stored.name} have {width} features, and {ours.features} "
                 f"has {self.extractor.width}."
             )
-        if not protocol.features:
-            kind = "resize" if ours.features in INCEPTIONS else "extractor"
-            _warn(f"{stored.name} does not record its {kind}. The distance assumes {ours}.")
         return None
 
     def compare(self, sample: Statistics, reference: Statistics | None) -> dict[str, Estimate]:

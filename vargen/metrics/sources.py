@@ -55,15 +55,18 @@ class ImageSet:
 
         return replace(self, count=len(kept), loaders=loaders, files=files)
 
+    def new_records(self) -> Records:
+        """For one pass. Only a folder or a zip may mix runs: a benchmark guards its own."""
+        return Records(self.name, one_run=bool(self.files))
+
     def recorded_prompts(self) -> list[str] | None:
         """The prompts that `vargen generate` wrote into the files, if every one has its own."""
-        prompts, records = [], Records(self.name)
+        prompts, records = [], self.new_records()
         for load in self.loaders():
             records.add(load())
             if (prompt := records.prompts[-1]) is None:
                 return None
             prompts.append(prompt)
-        records.warn()
         return prompts
 
 
@@ -126,7 +129,7 @@ def _array_images(path: Path, headers: dict[str, arrays.Header]) -> ImageSet:
             f"{path} holds {arrays.contents(headers)}. Save images as {ADM_KEY}, uint8 "
             "[images, height, width, 3] in C order. As statistics, save mu and sigma, or feats."
         )
-    arrays.warn_of_batches(path, headers, key)
+    arrays.refuse_batches(path, headers, key)
     count, height, width, _ = shape
     prompts = arrays.read_texts(path, arrays.PROMPTS_KEY)
 

@@ -19,7 +19,7 @@ from vargen.metrics.arrays import (
     pack_texts,
     read_array,
     read_texts,
-    warn_of_batches,
+    refuse_batches,
 )
 from vargen.metrics.dinov2 import RELEASED_DIGESTS
 from vargen.metrics.frechet import Gaussian
@@ -165,7 +165,7 @@ def read_statistics(path: Path, spatial: bool = True) -> tuple[Statistics, Proto
                 f"{path} holds a symmetric matrix, which is a covariance and not features. "
                 "Save it with its mean: np.savez(FILE, mu=mean, sigma=covariance)."
             )
-        warn_of_batches(path, headers, str(key))
+        refuse_batches(path, headers, str(key))
         features = features.astype(np.float32, copy=False)
     if {"format_version", "samples"} <= set(headers):
         count = int(read_array(path, "samples"))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from vargen.data.image_files import find_images
-from vargen.data.prompts import decode_text, read_columns
-from vargen.data.prompts.markup import mention_markup
+from vargen.data.pairing import Images, pair_captions
+from vargen.data.prompts import read_file
+from vargen.data.records import Caption, MissingColumnError
+from vargen.data.text import read_text
 from vargen.models.conditioning.words import Terms, Vocabulary, split_words
 from vargen.training.corpus import MAX_CAPTION_WORDS
 from vargen.training.terms_file import TERMS_FILE, read_terms
@@ -24,63 +24,37 @@ MAX_TERMS = 4096
 TABLES = {
     f"{stem}{suffix}" for stem in ("metadata", "captions") for suffix in (".jsonl", ".csv", ".tsv")
 }
+COLUMNS = ("text", "caption", "prompt")
 _SHEETS = (".xlsx", ".xls", ".ods")
 CAPTION_SUFFIXES = {".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".caption", *_SHEETS}
 _NO_CAPTIONS = re.compile("terms|config|readme|licen[cs]e|notice", re.IGNORECASE)
-_ID = re.compile(r"\d{5}|[^\W\d]\d{3}|\d[a-f]+\d")  # but not a year, nor "3d"
-_COUNT = re.compile(r"[a-zA-Z]?[\d ]+")
-_DEFAULT = re.compile(r"download|images|photo|picture|unnamed|untitled|screenshot", re.IGNORECASE)
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-COLUMNS = {
-    "file": ("file_name", "filename", "file", "image", "path"),
-    "text": ("text", "caption", "prompt"),
-}
 
 
 def captioned_images(folder: Path) -> list[tuple[Path, str]]:
     """Every picture below `folder` with its caption.
 
-    A caption comes from a `metadata` or `captions` table, else from a `.txt` file of the same
-    name, else from the file's name without a trailing number, else from its folder's name.
+    A caption comes from a `metadata` or `captions` table, else from a `.txt` file of the same name.
+    If no picture has either, it is the file's name without a trailing number, or else its folder's.
     """
     paths = find_images(folder) if folder.is_dir() else []
     if not paths:
         raise VargenError(f"Found no pictures in {folder}. Name a folder of PNG or JPEG files.")
-    files, named = find_files(folder), _finder(paths)
-    written = _tabled_captions([path for path in files if path.name.lower() in TABLES], named)
-    notes = (path for path in files if path.suffix.lower() == ".txt")
-    for note in sorted(notes, key=lambda path: -len(path.name)):  # a.png.txt before a.txt
-        for path in named(note.with_suffix("")):
-            if path not in written:
-                written[path] = decode_text(note.read_bytes(), note)
-    mention_markup(map(str.strip, written.values()), folder)
-    if not written:
-        texts = (path for path in files if path.suffix.lower() in CAPTION_SUFFIXES)
-        if unread := [path.name for path in texts if not _NO_CAPTIONS.fullmatch(path.stem)]:
-            message = (
-                f"The images' names serve as captions, as {some(unread)} is not read. Instead "
-                "give a metadata.csv or metadata.jsonl, or a .txt file beside each image."
-            )
-            warnings.warn(message, VargenWarning, stacklevel=2)
-    if written and (bare := [path for path in paths if path not in written]):
-        message = f"{len(bare)} pictures, such as {bare[0]}, have no caption: their names serve."
-        warnings.warn(message, VargenWarning, stacklevel=2)
+    files = find_files(folder)
+    written = _tabled_captions(paths, [path for path in files if path.name.lower() in TABLES])
+    written |= _noted_captions(folder, [path for path in paths if path not in written], files)
+    if written and (bare := [path.relative_to(folder) for path in paths if path not in written]):
+        raise VargenError(
+            f"{len(written):,} pictures in {folder} have a caption, but not {some(bare)}. Give "
+            "each a row or a .txt file of its name, or move those away."
+        )
+    texts = [path for path in files if path.suffix.lower() in CAPTION_SUFFIXES and not written]
+    if unread := [path.name for path in texts if not _NO_CAPTIONS.fullmatch(path.stem)]:
+        raise VargenError(
+            f"{folder} holds {some(unread)}, which is not read as captions. Give a metadata.csv or "
+            "metadata.jsonl, or a .txt file beside each image. To use the images' names as their "
+            "captions, move it away."
+        )
     pairs = [(path, written.get(path, _name_caption(path))) for path in paths]
-    folders = {path.parent for path in paths}
-    ids = [] if written else [text for path, text in pairs if _is_id(text, path, len(folders) > 1)]
-    if not written and len(folders) > 1 and len({caption for _, caption in pairs}) == 1:
-        message = (
-            f"The names give all images the same caption, {quoted(pairs[0][1])}, though they lie "
-            f"in {len(folders):,} folders. If those are classes, give a metadata.csv."
-        )
-        warnings.warn(message, VargenWarning, stacklevel=2)
-    elif 2 * len(ids) >= len(pairs):
-        message = (
-            f"The images' names serve as captions, and {len(ids):,} of {len(pairs):,} look like "
-            f"ids or defaults, such as {quoted(ids[0])}. Give a metadata.csv, or name them by a "
-            "number alone to have their folders' names serve."
-        )
-        warnings.warn(message, VargenWarning, stacklevel=2)
     for path, caption in pairs:
         if not split_words(caption):
             raise VargenError(
@@ -101,14 +75,16 @@ def list_terms(folder: Path, captions: list[str], whole_words: bool = True) -> T
     return replace(terms, words=terms.words + sorted(word for word, _ in counts.most_common(room)))
 
 
-def mention_unused_terms(folder: Path, kept: Terms, parent: str) -> None:
-    """Warn of a `terms.json` that says what the terms of a parent model do not."""
+def refuse_other_terms(folder: Path, kept: Terms, parent: str) -> None:
+    """Refuse a `terms.json` that says what the terms of a parent model do not."""
     if (path := folder / TERMS_FILE).exists():
         own = read_terms(path)
         same = (own.groups, {*own.ignored}) == (kept.groups, {*kept.ignored})
         if not (same and {*own.words} <= {*kept.words}):
-            message = f"{path} is not used, as --from keeps the terms of {parent}, which differ."
-            warnings.warn(f"{message} Omit --from to learn these.", VargenWarning, stacklevel=2)
+            raise VargenError(
+                f"--from keeps the terms of {parent}, and those of {path} differ. Move that file "
+                "away, or omit --from."
+            )
 
 
 def known_captions(captions: list[str], terms: Terms, parent: str | None) -> list[str]:
@@ -136,50 +112,38 @@ def known_captions(captions: list[str], terms: Terms, parent: str | None) -> lis
     return [text for text, reading in readings.items() if reading.terms]
 
 
-def _key(path: Path) -> str:
-    """macOS and Windows spell one file's name in more than one way."""
-    return unicodedata.normalize("NFC", path.absolute().as_posix()).casefold()
-
-
-def _finder(pictures: list[Path]) -> Callable[[Path], list[Path]]:
-    """Finds the pictures of a name, with or without their suffix. The exact spelling wins."""
-    index: dict[Path | str, list[Path]] = {}
-    for path in pictures:
-        for name in (path, path.with_suffix("")):
-            for key in (name.absolute(), _key(name)):
-                index.setdefault(key, []).append(path)
-    return lambda name: index.get(name.absolute()) or index.get(_key(name), [])
-
-
-def _tabled_captions(tables: list[Path], named: Callable[[Path], list[Path]]) -> dict[Path, str]:
+def _tabled_captions(pictures: list[Path], tables: list[Path]) -> dict[Path, str]:
     captions: dict[Path, str] = {}
     sources: dict[Path, Path] = {}
-    overlaps: set[str] = set()
     for table in tables:
-        for row in read_columns(table, COLUMNS):
-            name = table.parent / row["file"].replace("\\", "/")
-            found = [path for path in named(name) if _key(path) == _key(name)]
-            if len(found) != 1:
-                raise VargenError(
-                    f"{table} lists {quoted(row['file'])}, which is not a picture there. "
-                    "Correct the row or remove it."
-                )
-            [path] = found
-            if sources.setdefault(path, table) != table:
-                overlaps.add(f"{sources[path]} and {table}")
-            captions[path] = f"{captions.get(path, '')} {row['text']}"
-    for pair in sorted(overlaps):
-        message = f"{pair} list the same images, so their captions are joined. Keep one table."
-        warnings.warn(message, VargenWarning, stacklevel=3)
+        try:
+            rows = read_file(table, COLUMNS)
+        except MissingColumnError as error:
+            raise VargenError(f"{error} Rename the column.") from error
+        below = [path for path in pictures if path.is_relative_to(table.parent)]
+        names = [path.relative_to(table.parent).as_posix() for path in below]
+        images = Images(str(table.parent), len(below), names, str(table.parent.absolute()))
+        paired = pair_captions(images, rows).rows if rows else {}
+        if idle := set(range(len(rows))).difference(*paired.values()):
+            row = rows[min(idle)]
+            raise VargenError(
+                f"{row.place} names no picture there: {some(list(row.names.values()))}. "
+                "Correct the row or remove it."
+            )
+        for index, ats in paired.items():
+            if (other := sources.setdefault(below[index], table)) != table:
+                raise VargenError(f"{other} and {table} both list {below[index]}. Keep one table.")
+            captions[below[index]] = " ".join(rows[at].prompt for at in ats)
     return captions
 
 
-def _is_id(caption: str, path: Path, sorted_into_folders: bool) -> bool:
-    """In folders of classes, `apple/r_12_100.jpg` counts a frame, and `3/3_001.png` shows a 3."""
-    counted = sorted_into_folders and caption != path.parent.name and _COUNT.fullmatch(caption)
-    default = caption != path.parent.name and _DEFAULT.fullmatch(caption)
-    split = sorted_into_folders and caption.lower() in _SPLITS
-    return bool(counted or default or split or _ID.search(caption))
+def _noted_captions(folder: Path, pictures: list[Path], files: list[Path]) -> dict[Path, str]:
+    notes = [path for path in files if path.suffix.lower() == ".txt"]
+    # Whole paths, so that a note fits only a picture beside it.
+    images = Images(str(folder), len(pictures), [str(path.absolute()) for path in pictures])
+    named = [Caption("", {"file_name": str(note.absolute().with_suffix(""))}) for note in notes]
+    paired = pair_captions(images, named, required=False).rows
+    return {pictures[index]: read_text(notes[ats[0]]) for index, ats in paired.items()}
 
 
 def _name_caption(path: Path) -> str:

@@ -21,7 +21,7 @@ from vargen.training.captions import (
     captioned_images,
     known_captions,
     list_terms,
-    mention_unused_terms,
+    refuse_other_terms,
 )
 from vargen.training.clusters import cluster_order
 from vargen.training.corpus import Corpus, fit_codebook, views
@@ -85,7 +85,7 @@ class TrainingRun:
         self.settings["terms"] = _digest(self.corpus.words, self.corpus.dropout)
         if parent is not None:
             self.settings["parent"] = _digest(parent.tables["codes"])
-            mention_unused_terms(data, self.terms, parent.name)
+            refuse_other_terms(data, self.terms, parent.name)
         if saved:
             check_same_run(output, saved["settings"], self.settings)
             with intact(output):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
@@ -10,12 +11,16 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vargen.utils.claims import WRITER_NAME, check_claim, claimed
 from vargen.utils.errors import VargenError
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
 MAX_NAME_BYTES = 80
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)
 LOCK_NAME = ".vargen.lock"
 # macOS's metadata, Synology's thumbnails, and the recycle bins of Synology, QNAP and Windows.
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "#recycle", "@Recycle", "$RECYCLE.BIN"}
@@ -80,21 +85,12 @@ def locked_folder(folder: Path) -> Iterator[bytes]:
     so test for an empty folder with `is_unused`. A new folder that stays empty is removed again.
     Deleting the folder defeats the lock, so `atomic_path` checks that nobody has taken it since.
     """
-    import filelock
-
     if folder.exists() and not folder.is_dir():
         raise VargenError(f"{folder} is a file, not a folder. Choose another --output.")
     check_writable(folder)
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK_NAME, thread_local=False)
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise VargenError(
-            f"Another vargen command is writing in {folder}. "
-            "Wait for it to end, or choose another --output."
-        ) from None
+    lock = _take_lock(folder / LOCK_NAME)
     mark, token = folder.absolute() / WRITER_NAME, secrets.token_bytes(8)
     try:
         mark.unlink(missing_ok=True)
@@ -110,6 +106,30 @@ def locked_folder(folder: Path) -> Iterator[bytes]:
         with suppress(OSError):
             for path in made:
                 path.rmdir()
+
+
+def _take_lock(path: Path) -> BaseFileLock:
+    import filelock
+
+    soft = os.environ.get("VARGEN_LOCKS") == "soft"
+    lock = (filelock.SoftFileLock if soft else filelock.FileLock)(path, thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise VargenError(
+            f"Another vargen command is writing in {path.parent}. Wait for it to end, or choose "
+            f"another --output. If none is running, delete {path}."
+        ) from None
+    except (NotImplementedError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            raise
+        path.unlink(missing_ok=True)  # or a soft lock would take it for another command's
+        raise VargenError(
+            f"Cannot lock {path}: its file system has no locks, as on some NFS and Lustre mounts. "
+            "Set VARGEN_LOCKS=soft to use the file's existence as the lock, or choose an --output "
+            "on another disk."
+        ) from error
+    return lock
 
 
 @contextmanager
@@ -128,6 +148,11 @@ def atomic_path(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
             scratch.replace(path)
         else:
             _publish(scratch, path)
+    except OSError as error:
+        if error.errno is None or str(error.filename or scratch) != str(scratch):
+            raise
+        # A failed write names no file, and the scratch file's name means nothing to the user.
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -141,8 +166,8 @@ def remove_scratch_files(folder: Path) -> None:
 def _publish(scratch: Path, path: Path) -> None:
     try:
         os.link(scratch, path)  # unlike a rename, this fails if another process got there first
-    except FileExistsError as error:  # which would name the scratch file
-        raise FileExistsError(error.errno, error.strerror, str(path)) from error
+    except FileExistsError:
+        raise
     except OSError:  # FAT and some network drives have no hard links
         path.touch(exist_ok=False)
         scratch.replace(path)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from vargen.data.prompts import decode_text, read_columns, read_prompts
+from vargen.data.prompts import read_prompts
+from vargen.data.text import decode_text
 from vargen.utils.errors import VargenError, VargenWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Windows-1252")
@@ -139,7 +140,7 @@ def test_a_missing_column_lists_the_columns_and_the_option(tmp_path):
     ("name", "content", "message"),
     [
         ("p.csv", "id,prompt\n1,red, round\n", "line 2 does not fit"),
-        ("p.csv", 'id,prompt\n1,"open\n2,b\n', "line 2 does not fit"),
+        ("p.csv", 'id,prompt\n1,"open\n2,b\n', "line 2 opens a quote"),
         ("p.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": \n', "not valid JSON"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": ["b"]}', "line 2"),
@@ -157,15 +158,6 @@ def test_bad_files_name_the_cause(tmp_path, name, content, message):
 def test_a_row_without_its_prompt_is_reported(tmp_path):
     with pytest.warns(VargenWarning, match="line 3"):
         assert read_prompts(save(tmp_path, "p.csv", "id,prompt\n1,cat\n2,\n")) == ["cat"]
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [("m.csv", "Caption;File Name\ncat;a.png"), ("m.jsonl", '{"file_name":"a.png","text":"cat"}')],
-)
-def test_read_columns(tmp_path, name, content):
-    wanted = {"file": ("file_name", "image"), "text": ("text", "caption")}
-    assert read_columns(save(tmp_path, name, content), wanted) == [{"file": "a.png", "text": "cat"}]
 
 
 def test_decode_text_unifies_line_ends():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from vargen.data.image_files import IMAGE_SUFFIXES
-from vargen.data.prompts import decode_text
+from vargen.data.text import decode_text
 from vargen.utils.errors import VargenError, quoted, some
 from vargen.utils.files import is_hidden, user_path
 
