@@ -92,6 +92,7 @@ def test_the_methods_command_lists_every_option(vargen):
         "lossless",
         "lossy",
     ]
-    manual, text = (DOCS / "methods.md").read_text(), vargen("methods").out
+    manual = (DOCS / "methods.md").read_text()
+    text = "".join(vargen("methods", "-m", one).out for one in ("mini", "var-d16", "mar-base"))
     for row in listed.values():
         assert all(f"`{key}" in manual and key in text for key in (row["name"], *row["options"]))

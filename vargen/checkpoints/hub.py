@@ -151,7 +151,7 @@ def _size(repo: str, name: str, access: Access) -> int:
     if access.local_files_only:
         raise VargenError(
             f"{name} of {_at(repo, access)} is not cached in {_cache(access)}, and "
-            "local_files_only forbids downloading it. Omit that, or give the path of a local copy."
+            "local_files_only forbids downloading it. Download it, or give a local copy's path."
         )
     with _explained(repo, name, access):
         address = hf_hub_url(repo, name, revision=access.revision)

@@ -8,6 +8,7 @@ import warnings
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import vargen
 from vargen.cli.audit import audit
@@ -18,6 +19,7 @@ from vargen.cli.console import say
 from vargen.cli.demo import demo
 from vargen.cli.doctor import doctor
 from vargen.cli.generate import generate, info
+from vargen.cli.generate_help import GenerateCommand
 from vargen.cli.methods import methods
 from vargen.cli.models import models
 from vargen.cli.report import report
@@ -27,6 +29,8 @@ from vargen.cli.speed import speed
 from vargen.cli.train import train
 from vargen.cli.train_drafter import train_drafter
 from vargen.utils.errors import VargenError
+
+CLASSES: dict[str, type[TyperCommand]] = {"generate": GenerateCommand, "serve": ServeCommand}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -46,7 +50,7 @@ for command in (
     train,
     train_drafter,
 ):
-    app.command(cls=ServeCommand if command is serve else None)(checked(command))
+    app.command(cls=CLASSES.get(command.__name__))(checked(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -11,6 +11,7 @@ import typer
 from vargen.cli import options
 from vargen.cli.console import print_json, print_table, progress_bars, say, show
 from vargen.cli.destination import Destination
+from vargen.cli.generate_help import hint_at_quotes
 from vargen.cli.replay import check_restored, mention_left, replayed, warn_if_unlike
 from vargen.cli.tally import Tally
 from vargen.utils.errors import VargenError
@@ -113,6 +114,7 @@ def generate(
         last_frames(video, 1)  # so is a file that cannot be read
     pipe = options.open_pipeline(arguments, clips=True)
     _check_kind(pipe.model, clips)
+    hint_at_quotes(pipe.model, prompt or [])
     check_restored(replay, arguments.get("expected", {}), pipe.source)
     chosen = asked or parse_method(default_method(pipe.model))
     with progress_bars() as bars:

@@ -5,16 +5,24 @@ from __future__ import annotations
 import os
 import textwrap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vargen.cli import options
 from vargen.cli.console import print_json, print_table, say, show
 from vargen.models.catalog import BUNDLED, CATALOG, MINI_TYPE, Entry, find_entry
 from vargen.models.conditioning import imagenet
 from vargen.models.conditioning.words import Terms
 from vargen.utils.errors import VargenError, unknown
 from vargen.utils.files import format_bytes, read_json, user_path
+
+if TYPE_CHECKING:
+    from vargen.models.base import Model
+
+# What a process needs beside the transformer, where that is unusual.
+BESIDE = {"mini": "about 0.6 GB", "emu3": "about 5.6 GB", "lumina-2": "about 5.6 GB"}
+LISTS = ("classes", "terms")
 
 
 def models(
@@ -23,8 +31,10 @@ def models(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
 ) -> None:
-    """List the models, or show one with the subjects or classes that it knows."""
+    """List the models, or show one: its memory, and the subjects or classes that it knows."""
     records = [_record(entry) for entry in CATALOG.values()] if name is None else [_details(name)]
+    if name is not None and (model := options.peek_model({"model": name})):
+        records[0]["memory_bytes"] = _memory(model, records[0].get("parameters", 0))
     if as_json:
         for record in records:
             print_json(record)
@@ -65,6 +75,24 @@ def _details(name: str) -> dict[str, Any]:
     return _record(entry)
 
 
+def _memory(model: Model, parameters: int) -> dict[str, dict[str, int]]:
+    """At each precision, the bytes of its transformers' weights and of one image's cache."""
+    from vargen.engine.backends.choice import BYTES_PER_WEIGHT
+    from vargen.engine.loaded_model import cache_bytes
+    from vargen.models.base import Stack
+
+    stacks = [model, *(part for part in vars(model).values() if isinstance(part, Stack))]
+    count, slots = sum(stack.core.parameters for stack in stacks), model.layout().length
+    head = parameters - count if model.kind == "continuous" else 0  # in 16 bits or more
+    return {
+        precision: {
+            "weights": round(count * size + head * max(size, 2)),
+            "cache": cache_bytes(model, precision, slots),
+        }
+        for precision, size in BYTES_PER_WEIGHT.items()
+    }
+
+
 def _terms(folder: Path) -> dict[str, Any]:
     """The terms of each group by its name, or the example captions of a model that has none."""
     path = folder / "config.json"
@@ -94,9 +122,24 @@ def _shown(key: str, value: Any) -> str:
     return f"{value} px" if key == "size" else str(value)
 
 
+def _print_memory(memory: dict[str, dict[str, int]], family: str, prompts: str) -> None:
+    one = "clip" if prompts == "frames" else "image"
+    rows = [
+        (precision, *map(format_bytes, (sum(parts.values()), *parts.values())))
+        for precision, parts in memory.items()
+    ]
+    show()
+    print_table(("Precision", "Memory", "Weights", f"Cache, for each {one} in a batch"), rows)
+    rest = BESIDE.get(family, "1.1 to 1.6 GB")
+    encoder = ", and 4.9 GB for T5" * ((family, prompts) == ("llamagen", "text"))
+    show(f"These are computed. Add {rest} for torch, embeddings and the tokenizer{encoder}.")
+
+
 def _print_details(record: dict[str, Any]) -> None:
-    for key, value in record.items():
-        if key == "classes":
+    for key, value in sorted(record.items(), key=lambda pair: pair[0] in LISTS):
+        if key == "memory_bytes":
+            _print_memory(value, record["family"], record["prompts"])
+        elif key == "classes":
             show("\nClasses:" + "".join(f"\n{i:4}  {names}" for i, names in enumerate(value)))
         elif key == "terms":
             for group, terms in value.items():

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vargen.pipeline import VargenPipeline
 
 Command = Callable[..., None]
+SAMPLING_PANEL = "Sampling (defaults come from the model)"
 
 
 def _model(*names: str, help: str) -> Any:
@@ -25,8 +26,7 @@ def _model(*names: str, help: str) -> Any:
 
 
 def _sampling(*names: str, help: str) -> Any:
-    panel = "Sampling (defaults come from the model)"
-    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False)
+    return typer.Option(*names, help=help, rich_help_panel=SAMPLING_PANEL, show_default=False)
 
 
 Device = Annotated[str | None, _model(help="auto (the default), cpu, cuda, cuda:1 or mps.")]
@@ -132,21 +132,27 @@ def pipeline_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return given(arguments, keys) | switch[arguments.get("compile")]
 
 
-def peek_model(arguments: dict[str, Any]) -> Model | None:
-    """The model that a message should suit, if that can be told with no download."""
+def local_model(arguments: dict[str, Any]) -> Model:
+    """The model that the options name, to describe and not to run. Nothing is downloaded."""
     from vargen.checkpoints.access import Access
     from vargen.models.loading import load_model, published_twin
+
+    name = arguments.get("model") or "mini"
+    name = name[0] if isinstance(name, list) else name
+    opening = given(arguments, ("size", "heads", "classes"))
+    return published_twin(name) or load_model(
+        name, **opening, access=Access(local_files_only=True), adapter=False
+    )
+
+
+def peek_model(arguments: dict[str, Any]) -> Model | None:
+    """The model that a message should suit, if that can be told with no download."""
     from vargen.png import read_settings
 
     with suppress(VargenError):
         if arguments.get("replay") and not arguments.get("model"):
             arguments = read_settings(arguments["replay"]).record()
-        name = arguments.get("model") or "mini"
-        name = name[0] if isinstance(name, list) else name
-        opening = given(arguments, ("size", "heads", "classes"))
-        return published_twin(name) or load_model(
-            name, **opening, access=Access(local_files_only=True), adapter=False
-        )
+        return local_model(arguments)
     return None
 
 

@@ -55,6 +55,13 @@ def device_memory(device: torch.device) -> tuple[int, int]:
     return min(memory.available, total), total
 
 
+def cache_bytes(model: Model, precision: str, slots: int) -> int:
+    """The KV cache of one image with that many slots, guided if the model can be."""
+    core, value_bytes = model.core, 4 if precision == "fp32" else 2
+    branches = 1 if "guidance_scale" in model.unused_settings else 2
+    return branches * 2 * core.layers * core.kv_heads * core.head_size * slots * value_bytes
+
+
 def _needed(core: CoreConfig, precision: str) -> float:
     return core.parameters * (BYTES_PER_WEIGHT[precision] + WORKING_SHARE)
 

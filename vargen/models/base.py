@@ -372,6 +372,10 @@ class Model(Stack):
         """What a user can edit of how prompts are read, ready for JSON; None if nothing."""
         return None
 
+    def is_one_subject(self, text: str) -> bool:
+        """Whether all these words together name one thing that it knows."""
+        return False
+
     def describe(self, prompt: str | int) -> str:
         """A prompt in words, for file names and CLIP: a class id becomes the class's name."""
         return str(prompt)

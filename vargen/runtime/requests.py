@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vargen.engine.loaded_model import LoadedModel, device_memory
+from vargen.engine.loaded_model import LoadedModel, cache_bytes, device_memory
 from vargen.engine.noise import MAX_SEED
 from vargen.models.base import Model, Prompt
 from vargen.models.layout import Layout
@@ -205,10 +205,7 @@ def choose_batch(
     """
     if batch_size is None and count == 1:  # and reading the free memory costs a step or two
         return 1
-    core, device = network.model.core, network.device
-    value_bytes = 4 if network.precision == "fp32" else 2
-    branches = 1 if "guidance_scale" in network.model.unused_settings else 2
-    image_bytes = branches * 2 * core.layers * core.kv_heads * core.head_size * slots * value_bytes
+    device, image_bytes = network.device, cache_bytes(network.model, network.precision, slots)
     free, total = device_memory(device)
     bucketed = device.type == "cuda"
     if bucketed:

@@ -62,6 +62,11 @@ class ClassModel(Model):
     def meanings(self) -> object:
         return list(self.class_names) or None
 
+    def is_one_subject(self, text: str) -> bool:
+        rows = imagenet.class_names() if self._named else [self.class_names]
+        wanted = imagenet.plain_name(text)
+        return any(imagenet.plain_name(name) == wanted for names in rows for name in names)
+
     def describe(self, prompt: str | int) -> str:
         index = self._class_id(prompt)
         if index < len(self.class_names):

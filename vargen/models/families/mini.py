@@ -205,6 +205,11 @@ class MiniModel(Adaptable):
         unwanted = self.vocabulary.encode(negative, negative=True) if negative else []
         return self._conditioning(wanted, unwanted)
 
+    def is_one_subject(self, text: str) -> bool:
+        reading = self.vocabulary.read(text)
+        loose = set(reading.terms) & set(self.config.terms.words)  # any two of these combine
+        return bool(reading.terms) and len(loose) < 2 and not (reading.unused or reading.strangers)
+
     def meanings(self) -> object:
         return [self.config.terms.names, dataclasses.asdict(self.config.terms)]
 
