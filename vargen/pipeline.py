@@ -345,6 +345,8 @@ class VargenPipeline:
         image: Any = None,
         mask_image: Any = None,
         mask_mode: str | None = None,
+        mask_box: Sequence[int] | str | None = None,
+        keep_original: bool = True,
         image_task: str | None = None,
         known_tokens: Tensor | None = None,
         video: Any = None,
@@ -373,6 +375,9 @@ class VargenPipeline:
             image, mask_image: Redraw the part of an image where the mask is white. A raster model
                 sees only what lies above and to the left of it.
             mask_mode: For a mask with transparency: redraw its `strokes`, or its `holes`.
+            mask_box: In place of a mask: left, top, right and bottom, in the image's pixels.
+            keep_original: Paste the redrawn part into the image, at the image's own size. False
+                returns the decoder's pixels for the image's centre, at the model's size.
             image_task: Lumina-mGPT 2.0's image-to-image prompt: `depth`, `canny`, or a subject.
             known_tokens: Tokens to keep, and -1 where to draw; int64 [rows, columns], or a stack.
             video: For a video model, which takes no prompt: what to continue, in place of `image`

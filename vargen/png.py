@@ -33,6 +33,9 @@ class Settings:
         lora, lora_digest, lora_scale: Where the adapter lay, what it held, and its strength.
         input, input_digest: The argument that gave some of its tokens, and a digest of those.
         mask_mode: How a mask's transparency was read.
+        mask_box: The mask, if it was given as a box.
+        keep_original: True if the redrawn part was pasted into the given image.
+        scale: How many times `vargen generate` enlarged it.
         num_frames, num_input_frames: Of a clip, and of the video that it continues.
         arithmetic: How the kernel's inputs were rounded; see `utils/arithmetic.py`.
     """
@@ -73,6 +76,9 @@ class Settings:
     num_input_frames: int | None = None
     arithmetic: int = 1
     mask_mode: str | None = None
+    mask_box: list[int] | None = None
+    keep_original: bool | None = None
+    scale: int | None = None
 
     def record(self) -> dict[str, Any]:
         """As stored: JSON-ready, with the format's version and without what is unset."""
@@ -97,6 +103,8 @@ def encode_image(
 ) -> bytes:
     """A file's bytes in one of `FORMATS`, with the settings inside. `options` are Pillow's."""
     options = dict[str, Any](format=format, quality=95, lossless=True) | options
+    if profile := image.info.get("icc_profile"):  # Pillow passes it on by itself only to PNG
+        options.setdefault("icc_profile", profile)
     if settings is not None:
         text = json.dumps(settings.record())
         if options["format"] == "PNG":

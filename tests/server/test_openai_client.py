@@ -83,13 +83,13 @@ def test_edits_from_a_form_from_json_and_in_a_stream(server, mini):
     image = mini("red apple", seed=0).images[0].resize((300, 200))
     white = Image.new("L", (150, 100))
     white.paste(255, (0, 51, 150, 100))
-    with pytest.warns(UserWarning, match="cropped"):
+    with pytest.warns(UserWarning, match="squeezed"):
         expected = mini("fox", seed=1, image=image, mask_image=white).images[0]
     hole = Image.merge("LA", [Image.new("L", white.size, 255), white.point(lambda x: 255 - x)])
     edit = {"prompt": "fox", "image": png(image), "extra_body": {"seed": 1}}
     for mask in (white, hole):
         reply = server.client.images.edit(**edit, mask=png(mask))
-        assert same(reply.data[0].b64_json, expected) and "cropped" in reply.warnings[0]
+        assert same(reply.data[0].b64_json, expected) and "squeezed" in reply.warnings[0]
     edit["image"] = [("a.png", png(image), "image/png")]
     *_, last = server.client.images.edit(**edit, mask=png(white), stream=True, partial_images=1)
     assert last.type == "image_edit.completed" and same(last.b64_json, expected)
@@ -97,6 +97,31 @@ def test_edits_from_a_form_from_json_and_in_a_stream(server, mini):
     body = {"prompt": "fox", "seed": 1, "images": [{"image_url": urls[0]}]}
     reply = server.http.post(EDIT, json=body | {"mask": {"image_url": urls[1]}}, headers=AUTH)
     assert same(reply.json()["data"][0]["b64_json"], expected)
+
+
+def test_an_edit_keeps_the_upload_unless_told_otherwise(server, mini, vargen):
+    photo, box = mini("red apple", seed=0).images[0].resize((300, 200)), (220, 80, 290, 180)
+
+    def edit(size="auto", **fields):
+        fields |= {"seed": 1, "mask_box": ",".join(map(str, box))}
+        return server.client.images.edit(
+            prompt="fox", image=png(photo), size=size, extra_body=fields
+        )
+
+    expected, reply = mini("fox", seed=1, image=photo, mask_box=box).images[0], edit()
+    assert same(reply.data[0].b64_json, expected) and reply.size == "300x200"
+    Path("sent.png").write_bytes(base64.b64decode(reply.data[0].b64_json))
+    photo.save("photo.png")
+    vargen("generate", "--from", "sent.png", "--image", "photo.png", "-o", "again.png")
+    assert same(reply.data[0].b64_json, Image.open("again.png"))
+    assert same(edit("200x200").data[0].b64_json, expected.crop((100, 0, 300, 200)))
+    assert opened(edit("150x100").data[0].b64_json).size == (150, 100)
+    with pytest.raises(openai.BadRequestError, match="16,383"):
+        edit("20000x1")
+    with pytest.warns(UserWarning, match="cropped"):
+        plain = mini("fox", seed=1, image=photo, mask_box=box, keep_original=False).images[0]
+    reply = edit(keep_original=False)
+    assert same(reply.data[0].b64_json, plain) and "cropped" in reply.warnings[0]
 
 
 def test_an_images_own_transparency_is_its_mask(server, mini):
@@ -249,9 +274,10 @@ def test_a_phones_photograph_is_within_the_default_limits(tmp_path, mini):
     mask.paste(255, (0, 2, 3, 4))
     with server_process(tmp_path / "log", "--log-level", "warning") as server:
         edit = {"image": photo.getvalue(), "mask": png(mask), "extra_body": {"seed": 1}}
-        reply = server.client.images.edit(prompt="fox", **edit)
-    assert "4284x5712 is cropped" in reply.warnings[0]
-    assert opened(reply.data[0].b64_json).size == (64, 64)
+        with pytest.raises(openai.BadRequestError, match="fewer images"):
+            server.client.images.edit(prompt="fox", n=10, **edit)
+        reply = server.client.images.edit(prompt="fox", output_format="jpeg", **edit)
+    assert not reply.warnings and opened(reply.data[0].b64_json).size == (4284, 5712)
     assert "INFO" not in server.log.read_text()
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,13 +18,15 @@ from vargen.cli.replay import check_restored, mention_left, replayed, warn_if_un
 from vargen.cli.tally import Tally
 from vargen.utils.errors import VargenError
 from vargen.utils.files import slug
-from vargen.utils.limits import MAX_IMAGES
+from vargen.utils.limits import MAX_IMAGES, MAX_SCALE
 from vargen.utils.sampling import check_number
 
 if TYPE_CHECKING:
     from vargen.models.base import Model
+    from vargen.runtime.outputs import Generated
 
-CALL_OPTIONS = ("seed", "batch_size", "image", "mask_image", "mask_mode", "image_task", "scorer")
+CALL_OPTIONS = ("seed", "batch_size", "image", "mask_image", "image_task", "scorer")
+EDIT_OPTIONS = ("mask_mode", "mask_box", "keep_original")
 CLIP_OPTIONS = ("video", "num_frames", "num_input_frames")
 
 
@@ -48,6 +52,9 @@ def generate(
         Path,
         typer.Option("--output", "-o", help="A folder, or a .png, .jpg, .webp, .mp4 or .gif file."),
     ] = Path(),
+    scale: Annotated[
+        int | None, typer.Option(help="Enlarge each picture this many times, by plain resampling.")
+    ] = None,
     image: Annotated[
         Path | None, typer.Option(help="An image to redraw a part of, or to start from.")
     ] = None,
@@ -55,6 +62,17 @@ def generate(
     mask_mode: Annotated[
         str | None,
         typer.Option(help="For a mask with transparency: redraw its strokes, or its holes."),
+    ] = None,
+    mask_box: Annotated[
+        str | None,
+        typer.Option(metavar="L,T,R,B", help="Redraw this box of --image, in its pixels."),
+    ] = None,
+    keep_original: Annotated[
+        bool | None,
+        typer.Option(
+            help="Paste the redrawn part into --image (the default), or write the model's pixels.",
+            show_default=False,
+        ),
     ] = None,
     image_task: Annotated[
         str | None, typer.Option(help="For Lumina-mGPT 2.0: depth, canny, or what --image shows.")
@@ -79,7 +97,8 @@ def generate(
     arguments |= {"method": method, "seed": seed, "batch_size": batch_size}
     arguments |= {"image": image, "mask_image": mask, "image_task": image_task, "scorer": scorer}
     arguments |= {"video": video, "num_frames": num_frames, "num_input_frames": num_input_frames}
-    arguments |= {"mask_mode": mask_mode}
+    arguments |= {"mask_mode": mask_mode, "mask_box": mask_box, "keep_original": keep_original}
+    arguments |= {"scale": scale}
     arguments = options.given(arguments, arguments)
     texts: list[Any] = list(prompt or [])
     if prompts is not None:
@@ -99,6 +118,9 @@ def generate(
     if clips := _asks_for_clips(texts, arguments):
         texts = [""]
     count = len(texts) * check_number("--num-images", num_images, 1, MAX_IMAGES, whole=True)
+    scale = check_number("--scale", arguments.get("scale", 1), 1, MAX_SCALE, whole=True)
+    if clips and scale > 1:
+        raise VargenError("--scale enlarges pictures, and not clips. Omit it.")
     destination = Destination(
         output, check_number("The image count", count, 1, MAX_IMAGES, True), overwrite, clips
     )
@@ -116,6 +138,8 @@ def generate(
     _check_kind(pipe.model, clips)
     hint_at_quotes(pipe.model, prompt or [])
     check_restored(replay, arguments.get("expected", {}), pipe.source)
+    if scale > 1:
+        _check_enlarged(pipe.model, arguments, scale)
     chosen = asked or parse_method(default_method(pipe.model))
     with progress_bars() as bars:
         bar = bars.add_task("Drawing", total=count * best_of)
@@ -127,11 +151,14 @@ def generate(
             on_progress=None
             if bars.disable
             else lambda now: bars.update(bar, completed=now.images_done),
-            **options.given(arguments, (*CALL_OPTIONS, *CLIP_OPTIONS, *options.SAMPLING)),
+            **options.given(
+                arguments, (*CALL_OPTIONS, *EDIT_OPTIONS, *CLIP_OPTIONS, *options.SAMPLING)
+            ),
         )
         started, printed, drawn = time.perf_counter(), 0, Tally()
         held: dict[int, dict[str, Any]] = {}  # files are written at once, but listed in order
         for result in results:
+            result = result if scale == 1 else _enlarged(result, scale)
             settings, stats = result.settings, result.stats
             text = pipe.model.describe(texts[result.index // num_images])
             name = f"{slug(text or (video or image or Path()).stem)}-{settings.seed}"
@@ -157,6 +184,34 @@ def generate(
     seconds = time.perf_counter() - started
     machine = f"{pipe.device} ({pipe.precision})"
     say(f"{drawn.summary(str(chosen), best_of)}, {seconds:.2f} seconds on {machine}.")
+
+
+def _check_enlarged(model: Model, arguments: dict[str, Any], scale: int) -> None:
+    """Before the drawing, refuse a picture that vargen and Pillow would not open again."""
+    from vargen.data.images import MAX_PIXELS, decode_image
+
+    if (
+        "image" in arguments
+        and arguments.get("keep_original", True)
+        and "image_task" not in arguments
+    ):
+        pixels = math.prod(decode_image(arguments["image"]).size)
+    else:
+        layout = model.layout(arguments.get("height"), arguments.get("width"))
+        pixels = math.prod(model.size_of(layout).values())
+    if pixels * scale**2 > MAX_PIXELS:
+        raise VargenError(
+            f"--scale {scale} makes {pixels * scale**2:,} pixels, and the limit is {MAX_PIXELS:,}. "
+            f"Use at most --scale {math.isqrt(MAX_PIXELS // pixels)}."
+        )
+
+
+def _enlarged(result: Generated, scale: int) -> Generated:
+    from PIL import Image
+
+    size = (result.image.width * scale, result.image.height * scale)
+    image = result.image.resize(size, Image.Resampling.LANCZOS)
+    return replace(result, image=image, settings=replace(result.settings, scale=scale))
 
 
 def _asks_for_clips(texts: list[Any], arguments: dict[str, Any]) -> bool:

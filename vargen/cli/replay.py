@@ -29,6 +29,10 @@ def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
 
     # Before the back end was recorded, the precision settled it.
     stored = {"backend": "c" if settings.precision == "int8" else "torch"} | settings.record()
+    if "input" in stored:
+        stored.setdefault("keep_original", False)
+    if "mask_image" in arguments:
+        stored.pop("mask_box", None)
     left = {}
     model = arguments.get("model", settings.model)
     if not _same_model(settings, model):  # its defaults and sizes apply
@@ -38,7 +42,7 @@ def replayed(path: Path, arguments: dict[str, Any]) -> dict[str, Any]:
                 "yellow",
             )
         kept = ["prompt", "seed", "method", "device", "precision", "backend", "arithmetic"]
-        kept += stored.keys() & {"mask_mode"}
+        kept += stored.keys() & {"mask_mode", "mask_box", "keep_original"}
         kept += ["lora_scale"] * ("lora" in arguments and "lora_scale" in stored)
         left = {k: x for k, x in stored.items() if k not in (*kept, *arguments, *_OF_THE_MODEL)}
         stored = {key: stored[key] for key in kept}

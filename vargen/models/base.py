@@ -15,13 +15,21 @@ from torch import Tensor, nn
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
 from vargen.data.images import ImageSource, read_image
-from vargen.models.inputs import ModelInputs, encode_image, known_grids, list_images, masked_grids
+from vargen.models.inputs import (
+    ModelInputs,
+    Prepared,
+    encode_image,
+    known_grids,
+    list_images,
+    masked_grids,
+)
 from vargen.models.layout import Layout
 from vargen.models.transformer.core import CoreConfig
 from vargen.models.transformer.rotary import no_rotations
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.utils.errors import VargenError
 from vargen.utils.lazy import lazy
+from vargen.utils.limits import MAX_SCALE
 from vargen.utils.sampling import Sampling
 from vargen.utils.torch_settings import own_settings
 
@@ -237,11 +245,9 @@ class Model(Stack):
                     f"{self.name} draws images, so it takes no {key}. Omit it, or use cosmos-4b."
                 )
 
-    def prepare_inputs(
-        self, given: ModelInputs, device: torch.device
-    ) -> tuple[list[Tensor], Layout]:
-        """Each input's tokens [*layout.shape], `UNKNOWN` where it is to draw, and their layout."""
-        pictured = given.image is not None or given.mask_image is not None
+    def prepare_inputs(self, given: ModelInputs, device: torch.device) -> Prepared:
+        """Read the given images, masks or tokens, if there are any, and settle the layout."""
+        pictured = given.image is not None or given.masked
         if (pictured or given.known_tokens is not None) and not self.keeps_tokens:
             raise VargenError(
                 f"{self.name} does not draw in raster order, so it cannot keep given tokens. "
@@ -253,8 +259,8 @@ class Model(Stack):
             return known_grids(self, given.known_tokens, given.height, given.width)
         layout = self.layout(given.height, given.width)
         if not pictured:
-            return [], layout
-        return masked_grids(self, device, given, layout), layout
+            return Prepared([], layout)
+        return masked_grids(self, device, given, layout)
 
     def encode_inputs(self, given: ModelInputs, device: torch.device) -> Tensor:
         """The tokens of the given images, [images, *layout.shape]."""
@@ -334,15 +340,19 @@ class Model(Stack):
         if height not in (None, own_height) or width not in (None, own_width):
             raise VargenError(
                 f"{self.name} draws only {own_width}x{own_height} pictures, but width={width} and "
-                f"height={height} were requested. Omit them. {self.advise_on_size()}"
+                f"height={height} were requested. Omit them. {self.advise_on_size(height or width)}"
             )
         return Layout(*self.grid)
 
-    def advise_on_size(self) -> str:
+    def advise_on_size(self, wanted: object) -> str:
         """How to get a picture of another size than its default."""
         if self.several_sizes:
             return "For other proportions, give height or width (--height, --width)."
-        return "`vargen models` lists models of other sizes."
+        others, own = "`vargen models` lists models of other sizes.", self.grid[0] * self.scale
+        if not (isinstance(wanted, int) and own < wanted <= own * MAX_SCALE):
+            return others
+        times = math.ceil(wanted / own)
+        return f"`vargen generate --scale {times}` enlarges a picture to {own * times} px. {others}"
 
     def size_of(self, layout: Layout) -> dict[str, int]:
         """The arguments of `layout` that give this one."""

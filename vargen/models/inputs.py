@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-from vargen.data.images import decode_image, read_image
+from vargen.data.images import decode_image
+from vargen.models.edits import Edit, centre_view, check_proportions, fitted, nothing_marked
 from vargen.models.layout import UNKNOWN, Layout
-from vargen.models.masks import has_holes, read_mask
-from vargen.utils.errors import VargenError, warn
+from vargen.models.masks import box_mask, has_holes, read_mask
+from vargen.utils.errors import VargenError
 
 if TYPE_CHECKING:
     from vargen.models.base import Model
 
-ASPECT_TOLERANCE = 0.02
 CHANNELS = (1, 3, 4)
 
 
@@ -36,11 +37,31 @@ class ModelInputs:
     image: Any = None
     mask_image: Any = None
     mask_mode: str | None = None
+    mask_box: Any = None
+    keep_original: bool = True
     image_task: str | None = None
     known_tokens: Any = None
     video: Any = None
     num_frames: int | None = None
     num_input_frames: int | None = None
+
+    @property
+    def masked(self) -> bool:
+        """Whether a mask is given, apart from any in the image's own transparency."""
+        return self.mask_image is not None or self.mask_box is not None
+
+
+class Prepared(NamedTuple):
+    """A call's inputs, read.
+
+    Attributes:
+        grids: Each one's tokens, [*layout.shape], with `UNKNOWN` where the model is to draw.
+        edits: For each grid, what its result is pasted into; or none.
+    """
+
+    grids: list[Tensor]
+    layout: Layout
+    edits: Sequence[Edit] = ()
 
 
 def list_images(given: Any, name: str) -> list[Any]:
@@ -81,69 +102,65 @@ def list_masks(given: Any) -> list[Any]:
 def encode_image(model: Model, device: torch.device, image: Image.Image, layout: Layout) -> Tensor:
     """An RGB image, scaled to cover the layout and cropped to it, as tokens [*layout.shape]."""
     size = (layout.columns * model.scale, layout.rows * model.scale)
-    warn_of_crop(image, size)
-    fitted = np.array(ImageOps.fit(image, size, Image.Resampling.BICUBIC))
-    pixels = torch.from_numpy(fitted).permute(2, 0, 1)[None].float() / 127.5 - 1
+    pixels = torch.from_numpy(np.array(fitted(image, size))).permute(2, 0, 1)[None].float()
+    pixels = pixels / 127.5 - 1
     with torch.no_grad():
         return model.tokenizer.to(device).encode(pixels.to(device))[0].cpu()
 
 
-def warn_of_crop(image: Image.Image, size: tuple[int, int]) -> None:
-    """Say so if an image must lose a part of itself to fill this width and height."""
-    if not _same_proportions(image.size, size):
-        warn(
-            f"An image of {image.width}x{image.height} is cropped around its centre to the "
-            f"proportions of {size[0]}x{size[1]}. Crop it yourself to keep another part.",
-            stacklevel=3,
-        )
-
-
 def masked_grids(
     model: Model, device: torch.device, given: ModelInputs, layout: Layout
-) -> list[Tensor]:
+) -> Prepared:
     """Each image's tokens, with `UNKNOWN` in every cell that its mask touches."""
+    size = (layout.columns * model.scale, layout.rows * model.scale)
+    pairs = _images_and_masks(given)
+    edits = [Edit(*pair, size, model.scale) for pair in pairs if given.keep_original]
+    views = [edit.view() for edit in edits] or [centre_view(*pair, size) for pair in pairs]
+    cells = [_touched_cells(mask, model.scale) for _, mask in views]
+    distinct = {image.tobytes(): image for image, _ in views}  # one image may have many masks
+    tokens = {key: encode_image(model, device, image, layout) for key, image in distinct.items()}
+    grids = [
+        tokens[image.tobytes()].masked_fill(touched, UNKNOWN)
+        for (image, _), touched in zip(views, cells, strict=True)
+    ]
+    return Prepared(grids, layout, edits)
+
+
+def _images_and_masks(given: ModelInputs) -> list[tuple[Image.Image, Image.Image]]:
     if given.image is None:
-        raise VargenError("mask_image says which part of an image to redraw. Pass image too.")
+        raise VargenError("A mask says which part of an image to redraw. Pass image (--image) too.")
+    if given.mask_image is not None and given.mask_box is not None:
+        raise VargenError("Pass either mask_image (--mask) or mask_box (--mask-box), but not both.")
     images = [decode_image(one) for one in list_images(given.image, "image")]
     if given.mask_image is not None:
         masks = [read_mask(one, given.mask_mode) for one in list_masks(given.mask_image)]
+    elif given.mask_box is not None:
+        masks = [box_mask(given.mask_box, one) for one in images]
     else:
         masks = [_holes(one, given.mask_mode) for one in images]
     if len(images) != len(masks) and 1 not in (len(images), len(masks)):
         raise VargenError(f"There are {len(masks)} masks for {len(images)} images. Give one each.")
-    cells = [_touched_cells(one, layout, model.scale) for one in masks]
-    pairs = [(i % len(images), i % len(masks)) for i in range(max(len(images), len(masks)))]
-    for one, other in ((images[i], masks[j]) for i, j in pairs):
-        if not _same_proportions(one.size, other.size):
-            raise VargenError(
-                f"The mask is {other.width}x{other.height} and the image {one.width}x{one.height}. "
-                "Give them the same proportions."
-            )
-    grids = [encode_image(model, device, read_image(one), layout) for one in images]
-    return [grids[i].masked_fill(cells[j], UNKNOWN) for i, j in pairs]
+    count = max(len(images), len(masks))
+    pairs = [(images[i % len(images)], masks[i % len(masks)]) for i in range(count)]
+    for pair in pairs:
+        check_proportions(*pair)
+    return pairs
 
 
 def _holes(image: Image.Image, mode: str | None) -> Image.Image:
     if not has_holes(image):
         raise VargenError(
             "Nothing says which part of the image to redraw. Pass mask_image (--mask), white "
-            "there, or make that part transparent."
+            "there; or mask_box (--mask-box); or make that part transparent."
         )
     return read_mask(image, mode or "holes")
 
 
-def _touched_cells(mask: Image.Image, layout: Layout, scale: int) -> Tensor:
-    size = (layout.columns * scale, layout.rows * scale)
-    # A box filter keeps a thin stroke, and blurs no edge that lies between two cells.
-    fitted = np.array(ImageOps.fit(mask, size, Image.Resampling.BOX))
-    cells = F.max_pool2d(torch.from_numpy(fitted)[None].float(), scale)[0] > 0
+def _touched_cells(mask: Image.Image, scale: int) -> Tensor:
+    cells = F.max_pool2d(torch.from_numpy(np.array(mask))[None].float(), scale)[0] > 0
     if not cells.any():
-        raise VargenError("The mask marks nothing to redraw. Paint that part white.")
+        raise nothing_marked()
     return cells
-
-
-def _same_proportions(one: tuple[int, int], other: tuple[int, int]) -> bool:
-    return abs(one[0] * other[1] / (one[1] * other[0]) - 1) <= ASPECT_TOLERANCE
 
 
 def stacked_tokens(model: Model, known: Any) -> Tensor:
@@ -169,9 +186,7 @@ def stacked_tokens(model: Model, known: Any) -> Tensor:
     return grids
 
 
-def known_grids(
-    model: Model, known: Any, height: int | None, width: int | None
-) -> tuple[list[Tensor], Layout]:
+def known_grids(model: Model, known: Any, height: int | None, width: int | None) -> Prepared:
     """`known_tokens` for images, which by default have their size."""
     grids = stacked_tokens(model, known)
     rows, columns = grids.shape[-2:]
@@ -184,4 +199,4 @@ def known_grids(
             f"known_tokens are {list(grids.shape[1:])}, but the image has {list(layout.shape)} "
             "tokens. Give the whole grid, with -1 where tokens are to be drawn."
         )
-    return list(grids), layout
+    return Prepared(list(grids), layout)

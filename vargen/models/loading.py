@@ -176,7 +176,7 @@ def _check_options(origin: Origin, model: Model, heads: int | None) -> None:
     if origin.size not in (None, size := model.grid[0] * model.scale):
         raise VargenError(
             f"{origin.name} draws {size} px pictures, but size={origin.size} was requested. Omit "
-            f"size. {model.advise_on_size()}"
+            f"size. {model.advise_on_size(origin.size)}"
         )
     if heads is not None and origin.heads not in (None, heads):
         raise VargenError(

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from typing import Any
+
 import numpy as np
 from PIL import Image
 
 from vargen.data.images import MAX_PIXELS, ImageSource, decode_image
-from vargen.utils.errors import VargenError, unknown
+from vargen.utils.errors import VargenError, quoted, unknown
 
 MASK_MODES = ("strokes", "holes")
 HALF = 128  # of 255
@@ -46,3 +49,30 @@ def read_mask(
         opacity = np.asarray(image.getchannel("A"))
         marked = opacity > 0 if mode == "strokes" else opacity < HALF
     return Image.fromarray(marked.astype(np.uint8) * 255)
+
+
+def read_box(given: Any) -> list[int]:
+    """`mask_box` as left, top, right and bottom, from four whole numbers or the text `L,T,R,B`."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    found = re.fullmatch(",".join([r"\s*([0-9]{1,9})\s*"] * 4), text)
+    left, top, right, bottom = map(int, found.groups()) if found else (0, 0, 0, 0)
+    if left >= right or top >= bottom:
+        raise VargenError(
+            f"mask_box (--mask-box) is {quoted(text)}. Give the left, top, right and bottom edges "
+            "of a box, in whole pixels from the image's top left corner, such as 0,32,64,64."
+        )
+    return [left, top, right, bottom]
+
+
+def box_mask(given: Any, image: Image.Image) -> Image.Image:
+    """The mask of `mask_box`. As in Pillow, the right and bottom edges lie just outside it."""
+    left, top, right, bottom = read_box(given)
+    if right > image.width or bottom > image.height:
+        raise VargenError(
+            f"mask_box (--mask-box) reaches to {right},{bottom}, but the image is only "
+            f"{image.width}x{image.height}. Give edges within it."
+        )
+    mask = Image.new("L", image.size)
+    mask.paste(255, (left, top, right, bottom))
+    return mask

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vargen.models.base import Conditioning, Model, Prefix, Prompt
-from vargen.models.inputs import ModelInputs, stacked_tokens
+from vargen.models.inputs import ModelInputs, Prepared, stacked_tokens
 from vargen.models.layout import UNKNOWN, Layout
 from vargen.models.video_inputs import encode_clips
 from vargen.tokenizers.base import ImageTokenizer, VideoTokenizer
@@ -81,21 +81,19 @@ class VideoModel(Model):
         for prompt in (given.prompt, given.prompt_embeds, given.negative_prompt, given.image_task):
             self.condition(NO_PROMPT if prompt is None else prompt, None, self.layout())
 
-    def prepare_inputs(
-        self, given: ModelInputs, device: torch.device
-    ) -> tuple[list[Tensor], Layout]:
+    def prepare_inputs(self, given: ModelInputs, device: torch.device) -> Prepared:
         if sum(x is not None for x in (given.image, given.video, given.known_tokens)) != 1:
             raise VargenError(
                 f"{self.name} continues a clip. Give one of image (--image), video (--video) and "
                 "known_tokens."
             )
-        if given.mask_image is not None:
+        if given.masked:
             raise VargenError(f"{self.name} takes no mask. Omit it, or put -1 in known_tokens.")
         count = self._given_frames(given)
         if given.known_tokens is not None:
             grids, layout = self._known_clips(given)
             self.check_size(layout)
-            return list(grids), layout
+            return Prepared(list(grids), layout)
         layout = self.layout(given.height, given.width, given.num_frames)
         missing = layout.frames - self.token_frames("num_input_frames", count)
         if missing < 1:
@@ -105,7 +103,7 @@ class VideoModel(Model):
             )
         self.check_size(layout)
         starts = encode_clips(self, device, given.image, given.video, count, layout)
-        return list(F.pad(starts, (0, 0, 0, 0, 0, missing), value=UNKNOWN)), layout
+        return Prepared(list(F.pad(starts, (0, 0, 0, 0, 0, missing), value=UNKNOWN)), layout)
 
     def encode_inputs(self, given: ModelInputs, device: torch.device) -> Tensor:
         if (given.image is None) == (given.video is None):

@@ -12,7 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from vargen.data.images import read_image
-from vargen.models.inputs import list_images, warn_of_crop
+from vargen.models.edits import warn_of_crop
+from vargen.models.inputs import list_images
 from vargen.utils.errors import VargenError
 from vargen.video import check_length, last_frames
 

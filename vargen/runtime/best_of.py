@@ -64,7 +64,7 @@ class BestOfN:
         if self.scorer is None:
             given: Any = [call.logprobs(one.index, one.tokens).mean() for one in candidates]
         else:
-            images = [call.pixels(one.tokens, "pil") for one in candidates]
+            images = [call.pixels(one.index, one.tokens, "pil") for one in candidates]
             given = self.scorer(images, [call.text(candidates[0].index)] * len(images))
         try:
             scores = [float(score) for score in given]

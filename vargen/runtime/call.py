@@ -13,16 +13,18 @@ from vargen import __version__
 from vargen.acceleration.decoder import Job
 from vargen.engine.teacher import check_has_probabilities
 from vargen.models.base import Conditioning, Model, Prompt
+from vargen.models.edits import Edit
 from vargen.models.inputs import ModelInputs, list_images
 from vargen.models.layout import Layout
+from vargen.models.masks import read_box
 from vargen.models.video import NO_PROMPT
 from vargen.png import Settings
 from vargen.runtime import requests as request
 from vargen.runtime.likelihood import token_logprobs
 from vargen.runtime.loaded_method import LoadedMethod
-from vargen.runtime.outputs import Generated, check_output_type
+from vargen.runtime.outputs import Generated, check_output_type, convert_image
 from vargen.runtime.progress import Finished
-from vargen.utils.errors import VargenError, few_warnings, warn
+from vargen.utils.errors import VargenError, few_warnings, quoted, warn
 from vargen.utils.limits import MAX_BEST_OF
 from vargen.utils.sampling import Sampling, check_number
 
@@ -56,6 +58,7 @@ class Call:
             candidates for one image.
         samplings: One for each prompt.
         grids: The known tokens: none, or one grid for all, for each prompt or for each image.
+        edits: For each grid, the original that its result is pasted into; or none.
         lengths: The longest prompt, for the model and for any drafting model.
     """
 
@@ -66,6 +69,10 @@ class Call:
         if arguments.output_logprobs:
             check_has_probabilities(model)
         model.check_inputs(arguments)
+        if not isinstance(arguments.keep_original, bool):
+            raise VargenError(
+                f"keep_original is True or False, not {quoted(arguments.keep_original)}."
+            )
         if arguments.mask_mode is not None and arguments.image is None:
             raise VargenError("mask_mode says how to read an image's mask. Pass image, or omit it.")
         prompts: list[Prompt] = [NO_PROMPT]
@@ -75,10 +82,12 @@ class Call:
         images = request.count_images(len(prompts), arguments.num_images_per_prompt)
         self.layout: Layout
         self.grids: list[Tensor] = []
+        self.edits: Sequence[Edit] = ()
         self.top = 0  # the row of pixels at which a result starts
         if arguments.image_task is None:
             with loaded.network.computing():
-                self.grids, self.layout = model.prepare_inputs(arguments, loaded.network.device)
+                prepared = model.prepare_inputs(arguments, loaded.network.device)
+            self.grids, self.layout, self.edits = prepared
         several = len(self.grids) not in (0, 1, images) or not model.reads_prompts
         if len(prompts) == 1 and several:
             prompts *= len(self.grids)
@@ -109,7 +118,7 @@ class Call:
 
     def _read_image_prompts(self, task: str) -> None:
         given, model = self.arguments, self.loaded.network.model
-        if given.mask_image is not None or given.known_tokens is not None or self.loaded.drafter:
+        if given.masked or given.known_tokens is not None or self.loaded.drafter:
             raise VargenError(
                 "image_task goes with no mask, known_tokens or second model. Omit it."
             )
@@ -149,10 +158,13 @@ class Call:
         with self.loaded.network.computing():
             return token_logprobs(self.loaded.network, self.layout, self.job(index), tokens)
 
-    def pixels(self, tokens: Tensor, output_type: str) -> Any:
+    def pixels(self, index: int, tokens: Tensor, output_type: str) -> Any:
         """One image as `Generated.image` holds it."""
         if output_type == "tokens":
             return None
+        if self.edits:
+            pasted = self._own(self.edits, index).paste(self.loaded.pixels(tokens, "pil"))
+            return convert_image(pasted, output_type)
         image = self.loaded.pixels(tokens, output_type)
         if not self.top:
             return image
@@ -165,6 +177,8 @@ class Call:
         loaded, given, (text, negative) = self.loaded, self.arguments, self._own(self.pairs, index)
         network, panels = loaded.network, 1 if given.image_task is None else 2
         inputs: dict[str, Any] = {"image_task": given.image_task, "mask_mode": given.mask_mode}
+        inputs["mask_box"] = None if given.mask_box is None else read_box(given.mask_box)
+        inputs["keep_original"] = True if self.edits else None
         inputs |= network.model.size_of(self.layout)
         inputs["height"] //= panels
         if self.grids:
@@ -190,7 +204,7 @@ class Call:
         """One of its images, decoded, with its settings."""
         return Generated(
             done.index,
-            self.pixels(done.tokens, self.arguments.output_type),
+            self.pixels(index, done.tokens, self.arguments.output_type),
             done.tokens,
             done.settled,
             done.stats,

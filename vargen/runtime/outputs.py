@@ -102,8 +102,18 @@ def convert_pixels(pixels: Tensor, output_type: str, truncate: bool) -> Any:
     return unit if output_type == "pt" else unit.permute(1, 2, 0).numpy()
 
 
+def convert_image(image: Image.Image, output_type: str) -> Any:
+    """An RGB image as `Generated.image`."""
+    if output_type == "pil":
+        return image
+    unit = np.asarray(image, dtype=np.float32) / 255
+    return unit if output_type == "np" else torch.from_numpy(unit).permute(2, 0, 1)
+
+
 def stack_images(images: list[Any]) -> Any:
-    """Arrays and tensors gain a first axis; PIL images stay a list."""
+    """Arrays and tensors gain a first axis; PIL images, and edits of unlike sizes, stay a list."""
+    if len({getattr(image, "shape", None) for image in images}) > 1:
+        return images
     if isinstance(images[0], Tensor):
         return torch.stack(images)
     if isinstance(images[0], np.ndarray):

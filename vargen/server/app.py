@@ -20,8 +20,8 @@ from vargen.server import bodies, schemas
 from vargen.server.guard import Guard
 from vargen.server.replies import Reply
 from vargen.server.service import ApiService
-from vargen.server.uploads import with_uploads
-from vargen.serving.limits import UPLOAD_PIXELS, Limits
+from vargen.server.uploads import Uploaded
+from vargen.serving.limits import Limits
 from vargen.serving.served_model import ServedModel
 
 
@@ -76,10 +76,10 @@ def _add_image_routes(app: FastAPI, service: ApiService) -> None:
         """Redraw a part of an image. A raster model sees only what lies above and to the left."""
         with service.uploading():
             given, image, mask = await bodies.read_edit(http)
-            request, native, size = service.read(given)
-            most = service.limits.max_pixels or UPLOAD_PIXELS
-            work = partial(with_uploads, request, image, mask, given.image_task, native, most)
-            return Reply(service, given, await service.run_large(work), native, size)
+            request, native, size = service.read(given, given.pastes)
+            upload = Uploaded(given, image, mask, request.served, native, service.limits)
+            request, size = await service.run_large(partial(upload.prepare, request, size))
+            return Reply(service, given, request, native, size, upload if given.pastes else None)
 
 
 def _add_other_routes(app: FastAPI, service: ApiService) -> None:

@@ -19,6 +19,7 @@ from vargen.server.pending import Partial, PendingRequest
 from vargen.server.schemas import Edit, Generation
 from vargen.server.service import ApiService, log
 from vargen.server.sizes import Size
+from vargen.server.uploads import Uploaded
 from vargen.serving.requests import ImageRequest
 
 KEEP_ALIVE_SECONDS = 10.0
@@ -33,6 +34,7 @@ class Reply(Response):
 
     Args:
         native, size: What the model draws, and what is sent.
+        upload: What the drawn images are pasted into.
     """
 
     def __init__(
@@ -42,10 +44,11 @@ class Reply(Response):
         request: ImageRequest,
         native: Size,
         size: Size,
+        upload: Uploaded | None = None,
     ) -> None:
         super().__init__()
         self._service, self._given, self._request = service, given, request
-        self._native, self._size = native, size
+        self._native, self._size, self._upload = native, size, upload
         self._method = service.names.method(request.methods[0].resolved(request.pipe.network))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -143,14 +146,20 @@ class Reply(Response):
         }
 
     async def _encoded(self, image: Image.Image, settings: Settings | None = None) -> str:
+        upload = self._upload
+
         def encode() -> str:
             quality, kind = self._given.output_compression, self._given.output_format.upper()
-            sized = image.resize(self._size, Image.Resampling.LANCZOS)
+            if upload:
+                sized, stored = upload.pasted(image, self._size), upload.recorded(settings)
+            else:
+                sized, stored = image.resize(self._size, Image.Resampling.LANCZOS), settings
             # PNG's lightest compression takes a third of the time, for a file 8% larger.
             options = {"quality": quality, "lossless": quality == 100, "compress_level": 1}
-            return base64.b64encode(encode_image(sized, kind, settings, **options)).decode()
+            return base64.b64encode(encode_image(sized, kind, stored, **options)).decode()
 
         pixels = max(image.width * image.height, self._size[0] * self._size[1])
+        pixels = max(pixels, upload.pixels if upload else 0)
         if pixels <= INLINE_PIXELS:
             return encode()
         return await (self._service.run_large if pixels > LARGE_PIXELS else asyncio.to_thread)(

@@ -23,7 +23,9 @@ class Generation(BaseModel):
     prompt: str | int = Field(description="Text, or a class's name or id.")
     model: str | None = Field(None, description="An id of /v1/models, or one of OpenAI's names.")
     n: int = 1
-    size: str = Field("auto", description="WIDTHxHEIGHT, or auto for the model's own.")
+    size: str = Field(
+        "auto", description="WIDTHxHEIGHT, or auto for the model's own, or an edit's."
+    )
     response_format: Literal["b64_json", "url"] = Field("b64_json", description="url: a data URL.")
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100, description="The quality of JPEG and WebP.")
@@ -88,7 +90,14 @@ class Edit(Generation):
 
     images: list[Upload] = Field([], description="One image.")
     mask: Upload | None = Field(None, description="Transparent, or else white, where to redraw.")
+    mask_box: str | list[int] | None = Field(None, description="In place of a mask: L,T,R,B.")
+    keep_original: bool = Field(True, description="Paste the redrawn part into the image.")
     image_task: str | None = Field(None, description="For a model with image-to-image prompts.")
+
+    @property
+    def pastes(self) -> bool:
+        """Whether the reply is the upload, with a part redrawn."""
+        return self.keep_original and self.image_task is None
 
 
 class Drawn(BaseModel):

@@ -57,7 +57,7 @@ class ApiService(Service):
                 return super().model(None)
             raise ApiError(404, str(error), "model_not_found", "model") from None
 
-    def read(self, given: Generation) -> tuple[ImageRequest, Size, Size]:
+    def read(self, given: Generation, pastes: bool = False) -> tuple[ImageRequest, Size, Size]:
         """The request in these fields, the size that is drawn, and the size that is sent."""
         sampling = {one.name: getattr(given, one.name, None) for one in fields(Sampling)}
         seed, negative = None if given.seed == -1 else given.seed, given.negative_prompt
@@ -66,11 +66,11 @@ class ApiService(Service):
         )
         most = self.limits.max_pixels or SIZE_PIXELS
         with blaming("size"):
-            native, size = choose_sizes(request.served, given.size, most)
+            native, size = choose_sizes(request.served, given.size, most, pastes)
         if native != request.served.size:
             request.options.update(width=native[0], height=native[1])
         notes = ("Drawn at {}x{} and resized to {}x{}.".format(*native, *size),)
-        return replace(request, notes=notes * (native != size)), native, size
+        return replace(request, notes=notes * (native != size and not pastes)), native, size
 
     @contextmanager
     def uploading(self) -> Iterator[None]:

@@ -13,9 +13,16 @@ MAX_AREA = 1.25  # times the model's own, for a size that is drawn as it is aske
 Size = tuple[int, int]  # width, height
 
 
-def choose_sizes(served: ServedModel, text: str, max_pixels: int) -> tuple[Size, Size]:
-    """The size to draw and the size to send."""
-    if text.strip().lower() == "auto":
+def is_auto(text: str) -> bool:
+    """Whether a request leaves the size open."""
+    return text.strip().lower() == "auto"
+
+
+def choose_sizes(
+    served: ServedModel, text: str, max_pixels: int, pastes: bool = False
+) -> tuple[Size, Size]:
+    """The size to draw and the size to send. An edit that `pastes` can be sent in any shape."""
+    if is_auto(text):
         return served.size, served.size
     width, height = served.size
     right = (
@@ -32,11 +39,15 @@ def choose_sizes(served: ServedModel, text: str, max_pixels: int) -> tuple[Size,
         with collected_warnings([]):  # the worker meets them again
             served.pipe.model.layout(asked[1], asked[0])
     except VargenError as error:
+        if pastes:
+            return served.size, asked
         # A model that draws several shapes lists them.
         shapes = str(error).partition("for example")[2]
         others = f" It also draws, for example{shapes}" if shapes else ""
         message = f"{served.name} cannot draw {asked[0]}x{asked[1]}. {right}{others}"
         raise VargenError(message) from error
     if asked[0] * asked[1] > (most := int(MAX_AREA * width * height)):
+        if pastes:
+            return served.size, asked
         raise VargenError(f"Other proportions are drawn up to {most:,} pixels. {right}")
     return asked, asked

@@ -1,52 +1,122 @@
-"""Turns an edit's files into the arguments of a request."""
+"""An edit's files: what the model gets of them, and pasting its result back in."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
-from vargen.data.images import decode_image, read_image
-from vargen.models.inputs import ASPECT_TOLERANCE, warn_of_crop
-from vargen.models.masks import has_holes, read_mask
-from vargen.server.sizes import Size
+from vargen.data.images import decode_image
+from vargen.models.edits import Edit, centre_view, check_proportions
+from vargen.models.masks import box_mask, has_holes, read_box, read_mask
+from vargen.png import Settings
+from vargen.server import schemas
+from vargen.server.sizes import Size, is_auto
+from vargen.serving.limits import SIZE_PIXELS, UPLOAD_PIXELS, Limits
 from vargen.serving.requests import ImageRequest, InvalidField, blaming
+from vargen.serving.served_model import ServedModel
 from vargen.utils.errors import collected_warnings
 
+MAX_SIDE = 16_383  # WebP's limit
 
-def with_uploads(
-    request: ImageRequest, image: bytes, mask: bytes | None, task: str | None, size: Size, most: int
-) -> ImageRequest:
-    """The request with its image and mask, which may have `most` pixels.
 
-    They are scaled here just as the pipeline would scale them. A large upload then neither holds up
-    the thread that everyone's steps run on, nor stays in memory while it waits.
+@dataclass
+class Uploaded:
+    """The files stay compressed while the request waits, and are decoded again for the reply.
+
+    The worker gets only what the model sees, so a large one holds up nobody's steps.
+
+    Attributes:
+        native: The size that the model draws.
+        pixels: Those of the image, once it is prepared.
     """
-    options: dict[str, Any] = {"image": image, "mask_image": mask, "image_task": task}
-    with collected_warnings(notes := list(request.notes)):
+
+    given: schemas.Edit
+    image: bytes
+    mask: bytes | None
+    served: ServedModel
+    native: Size
+    limits: Limits
+    pixels: int = 0
+
+    def prepare(self, request: ImageRequest, size: Size) -> tuple[ImageRequest, Size]:
+        """The request with its image and mask, and the size that is sent."""
+        given, image = self.given, self._image()
+        self.pixels = image.width * image.height
+        options: dict[str, Any] = {"keep_original": False}
+        with collected_warnings(notes := list(request.notes)):
+            if given.image_task is not None:  # the model scales it in its own way
+                options |= {"image": self.image, "image_task": given.image_task}
+                options |= {"mask_image": self.mask, "mask_box": given.mask_box}
+            else:
+                if given.pastes:
+                    size = image.size if is_auto(given.size) else size
+                    self._check_size(size, image)
+                    seen = self._edit(image).view()
+                else:
+                    seen = centre_view(image, self._marks(image), self.native)
+                options |= {"image": seen[0], "mask_image": seen[1], "mask_mode": "holes"}
+        if given.pastes and size != image.size:
+            notes.append(
+                "The image of {}x{} is sent at {}x{}, as asked.".format(*image.size, *size)
+            )
+        return replace(request, options=request.options | options, notes=tuple(notes)), size
+
+    def pasted(self, drawn: Image.Image, size: Size) -> Image.Image:
+        """The image with the redrawn part. For other proportions it is cropped around that."""
+        edit = self._edit(self._image())
+        return edit.paste(drawn).resize(size, Image.Resampling.LANCZOS, edit.window(size))
+
+    def recorded(self, settings: Settings | None) -> Settings | None:
+        """The settings under which the pipeline draws the same from these files."""
+        box = None if self.given.mask_box is None else read_box(self.given.mask_box)
+        return settings and replace(settings, keep_original=True, mask_box=box)
+
+    @property
+    def _max_pixels(self) -> int:
+        return self.limits.max_pixels or UPLOAD_PIXELS
+
+    def _check_size(self, size: Size, image: Image.Image) -> None:
+        """A reply has no more pixels than the largest one of a generation."""
+        most = self.limits.max_n * (self.limits.max_pixels or SIZE_PIXELS)
+        if (total := self.given.n * size[0] * size[1]) > most:
+            raise InvalidField(
+                "size",
+                f"At the image's own size the reply would have {total:,} pixels, and the limit is "
+                f"{most:,}. Ask for fewer images, or for a smaller size.",
+            )
+        for field, sides in (("image", image.size), ("size", size)):
+            if max(sides) > MAX_SIDE:
+                message = (
+                    f"A side of the {field} is over {MAX_SIDE:,} pixels, the limit of an edit."
+                )
+                raise InvalidField(field, f"{message} Make it smaller.")
+
+    def _image(self) -> Image.Image:
         with blaming("image"):
-            whole = decode_image(image, max_pixels=most)
-        if task is None:  # or else the model scales it in its own way
-            marks = _marks(request.model, whole, mask, most)
-            warn_of_crop(whole, size)
-            options["image"] = ImageOps.fit(read_image(whole), size, Image.Resampling.BICUBIC)
-            marks = ImageOps.fit(marks, size, Image.Resampling.BOX)
-            options["mask_image"] = marks.point(lambda level: 255 * (level > 0))
-    return replace(request, options=request.options | options, notes=tuple(notes))
+            return decode_image(self.image, max_pixels=self._max_pixels)
 
+    def _edit(self, image: Image.Image) -> Edit:
+        marks = self._marks(image)
+        with blaming("mask"):
+            return Edit(image, marks, self.native, self.served.pipe.model.scale)
 
-def _marks(model: str, image: Image.Image, mask: bytes | None, most: int) -> Image.Image:
-    if mask is None and not has_holes(image):
-        raise InvalidField(
-            "mask",
-            f"{model} cannot edit an image by instruction, and nothing says which part of it to "
-            "redraw. Ask for a new image, or upload this one with that part erased to "
-            "transparency. A program can also send a mask.",
-        )
-    with blaming("mask"):
-        marks = read_mask(image if mask is None else mask, "holes", "mask", max_pixels=most)
-    if abs(image.width * marks.height / (image.height * marks.width) - 1) > ASPECT_TOLERANCE:
-        sizes = "The mask is {}x{} and the image {}x{}.".format(*marks.size, *image.size)
-        raise InvalidField("mask", f"{sizes} Give them the same proportions.")
-    return marks
+    def _marks(self, image: Image.Image) -> Image.Image:
+        if self.given.mask_box is not None:
+            if self.mask is not None:
+                raise InvalidField("mask_box", "Send either mask or mask_box, but not both.")
+            with blaming("mask_box"):
+                return box_mask(self.given.mask_box, image)
+        if self.mask is None and not has_holes(image):
+            raise InvalidField(
+                "mask",
+                f"{self.served.name} cannot edit an image by instruction, and nothing says which "
+                "part of it to redraw. Ask for a new image, or upload this one with that part "
+                "erased to transparency. A program can also send a mask or a mask_box.",
+            )
+        with blaming("mask"):
+            source = image if self.mask is None else self.mask
+            marks = read_mask(source, "holes", "mask", max_pixels=self._max_pixels)
+            check_proportions(image, marks)
+        return marks
