@@ -437,6 +437,7 @@ def test_a_redrawn_picture_comes_with_what_draws_it_again(site, mini, vargen, tm
     assert "Warning" not in again.err
     redrawn = Image.open("pizza-redrawn-5.png").tobytes()
     assert Image.open(again.lines[0]).tobytes() == redrawn != original.tobytes()
+    assert Image.composite(Image.open(again.lines[0]), original, mask).tobytes() == redrawn
 
 
 def paint(tab, prompt):
