@@ -6,6 +6,7 @@ import asyncio
 import base64
 import json
 import time
+import zlib
 from contextlib import closing
 from typing import Any
 
@@ -154,8 +155,8 @@ class Reply(Response):
                 sized, stored = upload.pasted(image, self._size), upload.recorded(settings)
             else:
                 sized, stored = image.resize(self._size, Image.Resampling.LANCZOS), settings
-            # PNG's lightest compression takes a third of the time, for a file 8% larger.
-            options = {"quality": quality, "lossless": quality == 100, "compress_level": 1}
+            # For a PNG, run lengths take under half of the default's time, at about its size.
+            options = {"quality": quality, "lossless": quality == 100, "compress_type": zlib.Z_RLE}
             return base64.b64encode(encode_image(sized, kind, stored, **options)).decode()
 
         pixels = max(image.width * image.height, self._size[0] * self._size[1])
