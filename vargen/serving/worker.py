@@ -190,10 +190,9 @@ class Worker:
                 if submission.results[index].done():
                     batch.scheduler.abort(ticket)
                     del batch.owners[ticket]
-        if (
-            key := min(self._busy(), key=lambda key: self._batches[key].used, default=None)
-        ) is None:
+        if not (busy := self._busy()):
             return
+        key = min(busy, key=lambda key: self._batches[key].used)
         batch, began = self._batches[key], time.perf_counter()
         self._used, owners = max(self._used, batch.used), batch.owners
         try:
