@@ -10,6 +10,7 @@ import sys
 import tempfile
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,13 +21,12 @@ from paint import EITHER_THEME, GAP, INK, PAPER, QUIET, TILE, png, rounded, tile
 from PIL import Image
 
 from vargen import VargenError, VargenPipeline
-from vargen.acceleration import parse_method
 from vargen.acceleration.registry import ready_methods
 from vargen.cli.app import app
 from vargen.cli.console import say
 from vargen.demo import cells, racing
 from vargen.demo.reports import read_report, run_file
-from vargen.demo.requests import Request
+from vargen.demo.service import DemoService
 from vargen.models.families.mini import MiniModel
 from vargen.utils.errors import unknown
 from vargen.utils.files import check_writable, user_path, write_bytes
@@ -75,6 +75,12 @@ class Gallery:
         self.command("bench", *methods, *sizes, *scoring, f"--output={self.scratch / 'run'}")
         return self.scratch / "run"
 
+    def service(self) -> DemoService:
+        pipelines = {self.model: self.pipe}
+        if companion := getattr(self.pipe.model, "companion", None):  # the race may need it
+            pipelines[companion] = VargenPipeline.from_pretrained(companion)
+        return DemoService(pipelines)
+
     def command(self, name: str, *arguments: str) -> None:
         shared = (f"--model={self.model}", f"--seed={self.seed}")
         if status := app([name, *shared, *arguments], standalone_mode=False):
@@ -116,8 +122,9 @@ class Gallery:
         return png(sheet)
 
     def race(self) -> bytes:
-        rivals = tuple(map(parse_method, racing.default_rivals(self.pipe.model)))
-        lanes = racing.race(Request(self.model, self.pipe, self.subject, rivals, self.seed, 1, {}))
+        with closing(self.service()) as service:
+            rivals = racing.default_rivals(self.pipe.model)
+            lanes = racing.race(service.check(self.subject, self.model, rivals, self.seed))
         pace, longest = racing.replay_pace(lanes), max(lane.times[-1] for lane in lanes)
         speed = f"{max(pace, 1 / pace):g}x {'slower' if pace > 1 else 'faster'}"
         facts = (
@@ -149,7 +156,6 @@ class Gallery:
             from playwright.sync_api import Error, sync_playwright
 
             from vargen.demo.server import serving
-            from vargen.demo.service import DemoService
         except ImportError as error:
             raise VargenError(f"{error}. For demo.png run: pip install '.[dev]'.") from error
 
@@ -159,10 +165,7 @@ class Gallery:
                 browser = driver.chromium.launch(executable_path=found)
             except Error as error:
                 raise VargenError("demo.png needs Chromium. Put it on the PATH.") from error
-            pipelines = {self.model: self.pipe}
-            if companion := getattr(self.pipe.model, "companion", None):  # the race may need it
-                pipelines[companion] = VargenPipeline.from_pretrained(companion)
-            with serving(DemoService(pipelines), read_report(self.run)) as address:
+            with serving(self.service(), read_report(self.run)) as address:
                 first, *others = screenshots(browser, address, self.subject, self.seed)
                 browser.close()
         half = ((first.width - GAP) // 2, (first.height - GAP) // 2)
@@ -208,7 +211,7 @@ def race_frame(
     for index, lane in enumerate(lanes):
         result, x = lane.result, edge + index * (side + edge)
         step, y = bisect_right(lane.times, seconds), top + side + GAP
-        picture = cells.uncovered(result.image, cells.layers(pipe, result.settled), step)
+        picture = cells.uncovered(result.image, pipe.model.layout().to_layers(result.settled), step)
         settled = result.settled_map * (result.settled_map <= step)
         write(frame, (x, 18), f"{lane.method}: {lane.method.label}", 21, INK, side)
         frame.alpha_composite(tile(picture, side), (x, top))
