@@ -1,6 +1,6 @@
 """Measures what `vargen serve` costs over the Python API, on loopback.
 
-    python scripts/bench_server.py [--model mini] [--only throughput latency sharing memory evictions]
+    python scripts/bench_server.py [--model mini] [--only throughput sharing ...]
 
 Python and the server take turns on the same prompts and seeds. The clients are threads of this
 process, so their work comes out of the same cores.
