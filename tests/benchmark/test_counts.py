@@ -26,7 +26,12 @@ def test_a_step_at_the_xl_shape_is_within_its_budget(vargen):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("design", "launches"),
-    [({}, 6), ({"post_norm": True}, 8), ({"modulation": "own", "qk_norm": "layer"}, 8)],
+    [
+        ({}, 6),
+        ({"post_norm": True}, 8),
+        ({"sandwich_norm": True}, 8),
+        ({"modulation": "own", "qk_norm": "layer"}, 8),
+    ],
 )
 def test_no_layer_takes_more_than_eight_launches(design, launches):
     shallow, deep = (

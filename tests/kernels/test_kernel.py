@@ -163,8 +163,9 @@ def test_logits_are_the_same_bits_on_every_instruction_set_and_thread_count(thre
         {"qk_norm": "layer", "post_norm": True},
         {"qk_norm": "unit", "activation": "gelu_tanh", "modulation": "own", "layer_norm": True},
         {"modulation": "shared"},
+        {"sandwich_norm": True, "bias": True},
     ],
-    ids=["vit", "post-norm", "modulated", "shared"],
+    ids=["vit", "post-norm", "modulated", "shared", "sandwich"],
 )
 def test_other_layers_are_close_and_give_the_same_bits_everywhere(layers, threads, monkeypatch):
     exact, expected = logits(precision="fp32", **layers), logits(**layers)

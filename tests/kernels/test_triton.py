@@ -25,6 +25,8 @@ MODULATED = {"layer_norm": True, "bias": True, "activation": "gelu", "head_size"
 DESIGNS = {
     "own": MODULATED | {"modulation": "own", "qk_norm": "layer", "input_norm": True},
     "shared": {"modulation": "shared", "activation": "gelu_tanh", "qk_norm": "unit", "width": 40},
+    "sandwich": {"sandwich_norm": True, "bias": True},
+    "sandwich-layer": {"sandwich_norm": True, "layer_norm": True},
     "rms": {"qk_norm": "rms", "qk_eps": 0.5},
     "post-norm": {"post_norm": True, "head_width": 20, "head_bias": True, "rotary": False},
 }

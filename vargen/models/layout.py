@@ -39,6 +39,11 @@ class Layout:
         """Of one image's tokens, as a call returns them."""
         return self.rows, self.columns
 
+    @property
+    def grids(self) -> list[tuple[int, Layout]]:
+        """The rasters that are drawn in turn, each with its first position. Most have one."""
+        return [(0, self)]
+
     def is_forced(self, positions: Tensor) -> Tensor:
         """bool, shaped like `positions`."""
         return positions % self.stride >= self.columns
@@ -64,6 +69,40 @@ class Layout:
     def to_layers(self, values: Tensor) -> list[Tensor]:
         """One image's values as grids [rows, columns] that each cover it, coarse to fine."""
         return [values]
+
+
+@dataclass(frozen=True)
+class TwoGridLayout(Layout):
+    """A coarse raster, and straight after it a fine one. Rows, columns and stride are the latter's.
+
+    An image's tokens are the whole sequence, as the fine ones cannot be scored without the coarse.
+    """
+
+    coarse: Layout = Layout(1, 1)
+
+    @property
+    def length(self) -> int:
+        return self.coarse.length + self.rows * self.columns
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    @property
+    def grids(self) -> list[tuple[int, Layout]]:
+        return [(0, self.coarse), (self.coarse.length, Layout(self.rows, self.columns))]
+
+    def cell_positions(self) -> Tensor:
+        return torch.arange(self.length, device="cpu")
+
+    def to_sequence(self, grid: Tensor) -> Tensor:
+        return grid
+
+    def to_map(self, values: Tensor) -> Tensor:
+        return self.to_layers(values)[-1]
+
+    def to_layers(self, values: Tensor) -> list[Tensor]:
+        return [grid.to_grid(values[..., first:]) for first, grid in self.grids]
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,11 @@ _PASSES: PerModel[Passes] = PerModel()
 def plan_passes(layout: Layout, groups: list[list[int]], device: torch.device) -> Passes:
     """Feed each group's left neighbours, and the previous group so that it is cached."""
     cell_positions = layout.cell_positions().flatten()
+    places = torch.empty(layout.length, 2, dtype=torch.int64)
+    for first, grid in layout.grids:  # far apart, so that a placeholder comes from its own grid
+        within = torch.arange(grid.length)
+        row, column = within // grid.stride + first * layout.length, within % grid.stride
+        places[first : first + grid.length] = torch.stack((row, column), dim=1)
     decoded = torch.empty(0, dtype=torch.int64)
     written_at = torch.full((layout.length + 1,), len(groups))
     passes = []
@@ -51,9 +56,7 @@ def plan_passes(layout: Layout, groups: list[list[int]], device: torch.device) -
         decoded = torch.cat((decoded, cell_positions[previous])).sort().values
         before = cell_positions[group] - 1
         positions = torch.cat((before, cell_positions[previous])).unique()
-        down = positions[:, None] // layout.stride - decoded // layout.stride
-        across = positions[:, None] % layout.stride - decoded % layout.stride
-        sources = decoded[(down.square() + across.square()).argmin(1)]
+        sources = decoded[(places[positions, None] - places[decoded]).square().sum(-1).argmin(1)]
         written_at[positions] = written_at[positions].clamp(max=index)
         passes.append((positions, sources, torch.isin(positions, before)))
     positions, sources, wanted = (
@@ -61,6 +64,18 @@ def plan_passes(layout: Layout, groups: list[list[int]], device: torch.device) -
         for column, padding in zip(zip(*passes, strict=True), (-1, 0, 0), strict=True)
     )
     return Passes(positions, sources, wanted, written_at.to(device))
+
+
+def _groups(layout: Layout, steps: int, repulsion: int) -> list[list[int]]:
+    """Grids are drawn in turn. Each has two passes, and its cells' share of the others."""
+    groups: list[list[int]] = []
+    sizes = [grid.rows * grid.columns for _, grid in layout.grids]
+    for index, (_, grid) in enumerate(layout.grids):
+        spare, left = steps - len(groups) - 2 * len(sizes[index:]), sizes[index:]
+        share = 2 + spare * (left[0] - 2) // max(sum(left) - 2 * len(left), 1)
+        own = raster_groups(grid.rows, grid.columns, share, repulsion)
+        groups += [[cell + sum(sizes[:index]) for cell in group] for group in own]
+    return groups
 
 
 class LocalityDecoder(Decoder):
@@ -74,16 +89,14 @@ class LocalityDecoder(Decoder):
             )
         repulsion = REPULSION if repulsion is None else repulsion
         layout = setup.layout
-        cells = layout.rows * layout.columns
-        steps = max(2, cells // 4) if steps is None else steps
-        budget = self.budget = check_number("steps", steps, 2, cells, whole=True)
+        cells, least = layout.cell_positions().numel(), 2 * len(layout.grids)
+        steps = max(least, cells // 4) if steps is None else steps
+        budget = self.budget = check_number("steps", steps, least, cells, whole=True)
         super().__init__(setup)
         self.passes = _PASSES.get(
             setup.network,
             (layout, budget, repulsion),
-            lambda: plan_passes(
-                layout, raster_groups(layout.rows, layout.columns, budget, repulsion), self.device
-            ),
+            lambda: plan_passes(layout, _groups(layout, budget, repulsion), self.device),
         )
 
     def step(self) -> None:

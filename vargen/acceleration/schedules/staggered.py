@@ -1,7 +1,8 @@
 """Staggered rows: ZipAR (He et al., arXiv 2412.04062) and row-parallel Jacobi (arXiv 2606.05703).
 
 A row opens once the row above holds `lag` tokens, and never passes it. Every input keeps its true
-position and slot, and sees only earlier slots that have been written.
+position and slot, and sees only earlier slots that have been written. Of several grids, each
+opens once the one before it is complete.
 """
 
 from __future__ import annotations
@@ -39,19 +40,27 @@ class StaggeredDecoder(Decoder):
         init: str = "random",
     ) -> None:
         super().__init__(setup)
-        rows, columns = self.layout.rows, self.layout.columns
+        lines = [
+            (first + row * grid.stride, grid.columns, row)
+            for first, grid in self.layout.grids
+            for row in range(grid.rows)
+        ]
+        self.starts, self.widths, within = torch.tensor(lines, device=self.device).T.contiguous()
+        rows, columns = len(lines), max(width for _, width, _ in lines)
         lag, window = min(lag, columns), min(window, columns)
         runs = min(rows, -(-columns // lag) + (window > 1))
         self.adaptive, self.coupling = adaptive, coupling
         self.row_numbers, self.runs, self.offsets = (
             torch.arange(count, device=self.device) for count in (rows, runs, window)
         )
-        self.lags = torch.where((self.row_numbers == 1) & first_row_alone, columns, lag)
-        self.counts = self.zeros(rows) + columns  # tokens committed in each row
+        self.lags = torch.where((within == 1) & first_row_alone, columns, lag).minimum(self.widths)
+        self.follows = within > 0  # whether a row lies below the one before it
+        self.tops = self.row_numbers - within  # the first row of its grid
+        self.counts = self.zeros(rows) + self.widths  # tokens committed in each row
         self.written = self.zeros(len(self.engine.slots), dtype=torch.bool)
         self.just_finished = self.zeros(1, dtype=torch.bool)
         self.acceptance = RejectionSampling(setup)
-        span = runs * self.layout.stride
+        span = runs * (columns + self.layout.end_of_line)
         self.drafts = jacobi_drafts(self, span, init) if adaptive or window > 1 else None
         # Each run is a chain. The input after them is the last token of a row that has just ended.
         inputs = torch.arange(runs * window + 1, device=self.device)
@@ -60,10 +69,10 @@ class StaggeredDecoder(Decoder):
         self.ancestors = same_run & (inputs <= inputs[:, None])
 
     def restart(self, row: int, job: Job, first: Scores) -> None:
-        layout, start = self.layout, job.start
-        self.counts[row] = (start + 1 - self.row_numbers * layout.stride).clamp(0, layout.columns)
+        start = job.start
+        self.counts[row] = (start + 1 - self.starts).clamp(min=0).minimum(self.widths)
         self.written[row] = self.engine.slots < start
-        self.just_finished[row] = start % layout.stride == layout.columns - 1
+        self.just_finished[row] = (self.starts + self.widths - 1 == start).any()
         if self.drafts:
             self.drafts.restart(row, first, start)
 
@@ -73,20 +82,26 @@ class StaggeredDecoder(Decoder):
 
     def abort(self, row: int) -> None:
         super().abort(row)
-        self.counts[row] = self.layout.columns
+        self.counts[row] = self.widths
 
     def step(self) -> None:
-        layout = self.layout
-        rows = (self.counts == layout.columns).sum(1, keepdim=True) + self.runs
-        inside, rows = rows < layout.rows, rows.clamp(max=layout.rows - 1)
-        count = self.counts.gather(1, rows)
+        complete = self.counts == self.widths
+        rows = complete.sum(1, keepdim=True) + self.runs
+        inside, rows = rows < len(self.widths), rows.clamp(max=len(self.widths) - 1)
+        count, width, upper = (
+            self.counts.gather(1, rows),
+            self.widths[rows],
+            (rows - 1).clamp(min=0),
+        )
         above = torch.where(
-            rows > 0, self.counts.gather(1, (rows - 1).clamp(min=0)), layout.columns
+            (rows == 0) | complete.gather(1, upper),
+            width,
+            self.counts.gather(1, upper) * self.follows[rows],
         )
         is_open = inside & (above >= self.lags[rows])
         # All three are [images, runs, window], and describe the position that an input predicts.
         columns = count[..., None] + self.offsets
-        runs = rows[..., None] * layout.stride + columns
+        runs = self.starts[rows][..., None] + columns
         live = is_open[..., None] & (columns < above[..., None])
         predicted = runs.flatten(1)
         shared = SharedNoise(self.noise, predicted)
@@ -110,14 +125,14 @@ class StaggeredDecoder(Decoder):
             )
             if self.adaptive:
                 survived = (tokens == drafts.candidates[..., 0]) & drafts.offered[..., 0]
-                final = final & (survived | (count > 0) | (above == layout.columns))
+                final = final & (survived | (count > 0) | (above == width))
 
         self.commit(predicted, tokens, final)
         self._mark_written(feed.positions, final)
         gained = final.view_as(runs).sum(-1)
         self.counts.scatter_add_(1, rows, gained)
-        self.just_finished.copy_((count + gained)[:, :1] == layout.columns)
-        self.running &= self.counts[:, -1] < layout.columns
+        self.just_finished.copy_((count + gained == width)[:, :1])
+        self.running &= self.counts[:, -1] < self.widths[-1]
 
     def _heads(self, rows: Tensor, count: Tensor) -> Tensor:
         """Each run's first input, [images, runs].
@@ -125,18 +140,18 @@ class StaggeredDecoder(Decoder):
         A row's first cell follows the end of the row above. Until that is decoded, the nearest
         decoded token stands in. (If rows end in a forced token, the model feeds that instead.)
         """
-        layout = self.layout
-        newest = self.row_numbers * layout.stride + self.counts - 1
+        newest, top = self.starts + self.counts - 1, self.tops[(rows - 1).clamp(min=0)]
         distance = (rows[..., None] - 1 - self.row_numbers).square()
-        distance = distance + (layout.columns - self.counts[:, None]).square()
-        distance = distance.masked_fill(self.counts[:, None] == 0, 2 * (layout.length + 1) ** 2)
+        distance = distance + (self.widths - self.counts[:, None]).square()
+        absent = (self.counts[:, None] == 0) | (self.row_numbers < top[..., None])
+        distance = distance.masked_fill(absent, 2 * (self.layout.length + 1) ** 2)
         source = torch.where(count > 0, rows, distance.argmin(-1))
         return self.tokens.gather(1, newest.gather(1, source))
 
     def _run_with_ending(self, runs: Feed, top_row: Tensor, top_count: Tensor) -> Scores:
         """Feed the runs, and the last token of a row that has just ended."""
         layout, heads = self.layout, slice(None, None, len(self.offsets))
-        ending = ((top_row - 1) * layout.stride + layout.columns - 1).clamp(min=0)
+        ending = (self.starts[top_row] - 1 - int(layout.end_of_line)).clamp(min=0)
         ends = self.just_finished & self.running[:, None]
         if not layout.end_of_line:
             ends = ends & (top_count > 0)  # or else it is the top run's own first input

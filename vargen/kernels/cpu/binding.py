@@ -42,7 +42,7 @@ class Norm(Structure):
 
 class Layer(Structure):
     _fields_ = (
-        *fields(Norm, "attention_norm ffn_norm qk_norm"),
+        *fields(Norm, "attention_norm attention_post_norm ffn_norm ffn_post_norm qk_norm"),
         *fields(Matrix, "qkv out up down modulation"),
     )
 
@@ -52,8 +52,7 @@ class Network(Structure):
         ("layers", POINTER(Layer)),
         *fields(Norm, "input_norm norm"),
         *fields(Matrix, "head_modulation head_hidden head"),
-        *fields(c_int64, "layer_count width heads kv_heads head_size outputs"),
-        *fields(c_int64, "activation post_norm"),
+        *fields(c_int64, "layer_count width heads kv_heads head_size outputs activation"),
         *fields(c_double, "norm_eps qk_eps"),
     )
 

@@ -38,12 +38,6 @@ static void prepare_normed(void *argument, int64_t token, int64_t thread) {
     quantise_row(w, normed, token);
 }
 
-static void prepare_plain(void *argument, int64_t token, int64_t thread) {
-    (void)thread;
-    Work *w = argument;
-    quantise_row(w, w->x + token * w->next->inputs, token);
-}
-
 static void prepare_condition(void *argument, int64_t index, int64_t thread) {
     Work *w = argument;
     int64_t width = w->net->width, n = w->next->inputs;
@@ -113,14 +107,14 @@ static void add_change(void *argument, int64_t token, int64_t thread) {
     Work *w = argument;
     int64_t width = w->net->width, n = round_up(width, PANEL);
     float *x = w->x + token * n, *change = w->wide + token * n;
-    if (w->net->post_norm) normalise(w, w->norm, change, change);
+    if (w->post_norm->weight) normalise(w, w->post_norm, change, change);
     const float *gate = w->condition_count ? modulation_of(w, token) + 2 * width : NULL;
     for (int64_t i = 0; i < width; i++) x[i] += gate ? gate[i] * change[i] : change[i];
 }
 
 /* Add a block's last product to the residual stream: directly, if nothing comes between. */
 static void close_block(ThreadPool *pool, Work *w, Task prepare, const Matrix *matrix) {
-    int direct = !(matrix->bias || w->condition_count || w->net->post_norm);
+    int direct = !(matrix->bias || w->condition_count || w->post_norm->weight);
     project_rows(pool, w, w->count, prepare, matrix, direct ? w->x : w->wide, direct);
     if (!direct) pool_share(pool, w->count, w->count * matrix->outputs * 4, add_change, w);
 }
@@ -204,18 +198,17 @@ static void lead(ThreadPool *pool, void *argument) {
     Work *w = argument;
     const Network *net = w->net;
     int64_t attention_cost = gather(w) * net->heads * net->head_size * 8;
-    Task open = net->post_norm ? prepare_plain : prepare_normed;
     Task activate = net->activation == SWIGLU ? prepare_gated : prepare_activated;
     w->activation = net->activation;
     for (w->layer = 0; w->layer < net->layer_count; w->layer++) {
         const Layer *layer = &net->layers[w->layer];
         project_conditions(pool, w, &layer->modulation);
-        w->norm = &layer->attention_norm, w->block = 0;
-        project(pool, w, open, &layer->qkv);
+        w->norm = &layer->attention_norm, w->post_norm = &layer->attention_post_norm, w->block = 0;
+        project(pool, w, prepare_normed, &layer->qkv);
         pool_share(pool, w->pass->rows * net->kv_heads, attention_cost, attend_head, w);
         close_block(pool, w, prepare_mixed, &layer->out);
-        w->norm = &layer->ffn_norm, w->block = 1;
-        project(pool, w, open, &layer->up);
+        w->norm = &layer->ffn_norm, w->post_norm = &layer->ffn_post_norm, w->block = 1;
+        project(pool, w, prepare_normed, &layer->up);
         close_block(pool, w, activate, &layer->down);
     }
     score_wanted(pool, w);

@@ -74,7 +74,7 @@ typedef struct {
 
 /* A matrix that the model lacks has no values. */
 typedef struct {
-    Norm attention_norm, ffn_norm;
+    Norm attention_norm, attention_post_norm, ffn_norm, ffn_post_norm; /* before and after each */
     Norm qk_norm; /* [heads + kv_heads][head_size]; with no bias, see `unit_norm` */
     Matrix qkv, out;
     Matrix up; /* for SWIGLU the gate and then the up half, each padded */
@@ -87,7 +87,7 @@ typedef struct {
     Norm input_norm, norm;
     Matrix head_modulation, head_hidden;
     Matrix head; /* without it, a pass returns the residual stream */
-    int64_t layer_count, width, heads, kv_heads, head_size, outputs, activation, post_norm;
+    int64_t layer_count, width, heads, kv_heads, head_size, outputs, activation;
     double norm_eps, qk_eps;
 } Network;
 

@@ -28,7 +28,7 @@ typedef struct {
     int64_t slot_room, scratch_room;
     /* What the tasks of the current job work on. */
     int64_t layer, block, activation; /* `block` is 0 for attention and 1 for feed-forward */
-    const Norm *norm;
+    const Norm *norm, *post_norm;
     const Matrix *next;
 } Work;
 

@@ -80,8 +80,12 @@ def surroundings(layout: Layout) -> tuple[Tensor, Tensor]:
         The positions above, negative outside the image, int64 [length + 1, ABOVE]; and a row of
         `LookupNetwork.edges`, int64 [length + 1].
     """
-    positions = torch.arange(layout.length + 1)
-    above = positions[:, None] - (layout.stride - torch.arange(ABOVE)).clamp(min=1)
-    row, column = positions // layout.stride, positions % layout.stride
-    across = column.clamp(max=2) + (column + 3 - layout.stride).clamp(min=0)
-    return above, across * 3 + row.clamp(max=2)
+    above, edges = (torch.zeros(layout.length + 1, *x, dtype=torch.int64) for x in ([ABOVE], []))
+    for first, grid in layout.grids:  # each overwrites the run-on of the one before
+        positions = torch.arange(layout.length + 1 - first)
+        places = positions[:, None] - (grid.stride - torch.arange(ABOVE)).clamp(min=1)
+        row, column = positions // grid.stride, positions % grid.stride
+        across = column.clamp(max=2) + (column + 3 - grid.stride).clamp(min=0)
+        above[first:] = places + first * (places >= 0)
+        edges[first:] = across * 3 + row.clamp(max=2)
+    return above, edges

@@ -20,6 +20,7 @@ class CoreConfig:
         qk_norm: On each head's query and key: a LayerNorm, an RMSNorm, or weighted unit length.
         input_norm: Whether the embeddings are normalised first.
         post_norm: Whether a block normalises its output in place of its input.
+        sandwich_norm: Whether it normalises both, with two norms. Neither goes with modulation.
         modulation: adaLN. From SiLU(condition), each block gets a scale, a shift and a gate, in
             that order, and the head a scale and a shift. With `shared`, all layers use one matrix
             and differ by their biases.
@@ -46,6 +47,7 @@ class CoreConfig:
     post_norm: bool = False
     modulation: Literal["own", "shared"] | None = None
     attention_norm: bool = True
+    sandwich_norm: bool = False
 
     @property
     def outputs(self) -> int:
@@ -66,6 +68,12 @@ class CoreConfig:
     def parameters(self) -> int:
         """How many weights it has."""
         return sum(map(math.prod, self.shapes().values()))
+
+    def norms_around(self, block: str) -> tuple[str | None, str | None]:
+        """What the norms before and after `attention` or `ffn` are called in a layer."""
+        if self.post_norm:
+            return None, f"{block}_norm"
+        return f"{block}_norm", f"{block}_post_norm" if self.sandwich_norm else None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of each of the core's weights."""
@@ -88,6 +96,8 @@ class CoreConfig:
             add(f"{layer}.ffn_norm", self.layer_norm, width)
             add(f"{layer}.{self.up_name}", self.bias, (1 + gated) * self.ffn_width, width)
             add(f"{layer}.down", self.bias, width, self.ffn_width)
+            for block in ("attention", "ffn") * self.sandwich_norm:
+                add(f"{layer}.{block}_post_norm", self.layer_norm, width)
             if self.modulation == "own":
                 add(f"{layer}.modulation", True, 6 * width, width)
             elif self.modulation:

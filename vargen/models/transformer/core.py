@@ -103,6 +103,8 @@ class Layer(nn.Module):
         else:
             self.up = nn.Linear(width, config.ffn_width, bias)
         self.down = nn.Linear(config.ffn_width, width, bias)
+        if config.sandwich_norm:
+            self.attention_post_norm, self.ffn_post_norm = new_norm(config), new_norm(config)
         if config.modulation:
             own = config.modulation == "own"
             self.modulation = nn.Linear(width, 6 * width) if own else Offset(6 * width)
@@ -113,16 +115,18 @@ class Layer(nn.Module):
         first, second = (
             (None,) * 2 if condition is None else self.modulation(condition).chunk(2, -1)
         )
-        x = self._add(x, self.attention_norm, lambda y: self._attend(y, rotation, attend), first)
-        return self._add(x, self.ffn_norm, self._feed_forward, second)
+        x = self._add(x, "attention", lambda y: self._attend(y, rotation, attend), first)
+        return self._add(x, "ffn", self._feed_forward, second)
 
     def _add(
-        self, x: Tensor, norm: nn.Module, block: Callable[[Tensor], Tensor], by: Tensor | None
+        self, x: Tensor, name: str, block: Callable[[Tensor], Tensor], by: Tensor | None
     ) -> Tensor:
+        before, after = self.config.norms_around(name)
+        y = getattr(self, before)(x) if before else x
         if by is None:
-            return x + (norm(block(x)) if self.config.post_norm else block(norm(x)))
+            return x + (getattr(self, after)(block(y)) if after else block(y))
         scale, shift, gate = by.chunk(3, dim=-1)
-        return x + gate * block(norm(x) * (1 + scale) + shift)
+        return x + gate * block(y * (1 + scale) + shift)
 
     def _attend(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
         counts = self.head_counts

@@ -57,9 +57,11 @@ class CpuBackend(Backend):
             parts = (tensors.get(f"{name}.{part}") for part in ("weight", "bias"))
             return binding.Norm(*(None if part is None else part.data_ptr() for part in parts))
 
+        norms = (*config.norms_around("attention"), *config.norms_around("ffn"), "qk_norm")
+
         def layer(name: str) -> binding.Layer:
             return binding.Layer(
-                *(norm(f"{name}.{part}_norm") for part in ("attention", "ffn", "qk")),
+                *(norm(f"{name}.{part}") if part else binding.Norm() for part in norms),
                 *(matrix(f"{name}.{part}") for part in ("qkv", "out", config.up_name, "down")),
                 matrix(f"{name}.modulation", shared="modulation"),
             )
@@ -76,7 +78,6 @@ class CpuBackend(Backend):
             config.head_size,
             config.outputs,
             binding.ACTIVATIONS.index(config.activation),
-            config.post_norm,
             config.norm_eps,
             config.head_norm_eps,
         )

@@ -92,23 +92,30 @@ class Pass:
     def _layers(self, residual: Tensor, conditions: Operand | None) -> Tensor:
         config = self.config
         modulation = self._project("modulation", conditions, dtype=FLOAT) if conditions else None
-        post_norm = config.post_norm and not config.modulation
         folds = not (config.layer_norm or config.modulation)
         blocks = [(layer, ffn) for layer in range(config.layers) for ffn in (False, True)]
-        names = [f"layers.{n}.{'ffn' if ffn else 'attention'}_norm" for n, ffn in blocks]
-        read = Operand(residual.to(self.cache.dtype)) if post_norm else None
-        for (layer, ffn), norm, following in zip(blocks, names, [*names[1:], None], strict=True):
+        around = [config.norms_around("ffn" if ffn else "attention") for _, ffn in blocks]
+        befores, afters = (
+            [
+                name and f"layers.{layer}.{name}"
+                for (layer, _), name in zip(blocks, names, strict=True)
+            ]
+            for names in zip(*around, strict=True)
+        )
+        read = None if befores[0] else Operand(residual.to(self.cache.dtype))
+        for index, (layer, ffn) in enumerate(blocks):
+            following = befores[index + 1] if index + 1 < len(blocks) else None
             by = None if modulation is None else self._modulation(modulation, layer, ffn)
-            read = read or self._normalise(norm, residual, by)
+            read = read or self._normalise(befores[index], residual, by)
             if ffn:
                 inner = self._project(f"layers.{layer}.{config.up_name}", read, config.activation)
             else:
                 inner = self._attend(layer, read)
             last = f"layers.{layer}.{'down' if ffn else 'out'}"
-            if post_norm:
+            if after := afters[index]:
                 change = self._project(last, Operand(inner), dtype=FLOAT)
                 residual, before = torch.empty_like(residual), residual
-                read = self._normalise(norm, change, residual=before, wide=residual)
+                read = self._normalise(after, change, None, before, residual, following)
             else:
                 residual, read = self._add(last, inner, residual, by, following if folds else None)
         return residual
@@ -154,6 +161,7 @@ class Pass:
         by: Modulation | None = None,
         residual: Tensor | None = None,
         wide: Tensor | None = None,
+        following: str | None = None,
     ) -> Operand:
         narrow = self._new(self.config.width)
         launch(
@@ -165,6 +173,8 @@ class Pass:
             modulation=by.values[:, : 2 * self.config.width] if by else None,
             modulation_bias=by.bias if by else None,
             residual=residual,
+            next_weight=self.vectors.get(f"{following}.weight"),
+            next_bias=self.vectors.get(f"{following}.bias"),
             narrow=narrow,
             wide=wide,
             eps=self.config.norm_eps,
