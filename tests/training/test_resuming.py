@@ -24,7 +24,7 @@ def test_a_long_caption_keeps_its_groups_and_its_first_words():
     corpus = Corpus(pixels, [text], terms, torch.zeros(16, 48), Recipe(**SMALL))
     assert [terms.names[index] for index in corpus.words[0]] == ["day", *words[-64:]]
     with pytest.warns(VargenWarning, match="first 64"):
-        known_captions([text], terms, None)
+        known_captions([text], terms)
 
 
 def write_terms(data, **synonyms):

@@ -3,29 +3,18 @@
 import json
 
 import pytest
-from training_support import FLAGS, paint
+from training_support import FLAGS
 
-from vargen import VargenError, VargenPipeline
+from vargen import VargenError
 from vargen.training import captions
 from vargen.training.terms_file import read_terms
 
 TRAIN = ("-o", "model", "--steps", 2, *FLAGS)
 
 
-def test_words_that_the_parent_does_not_know_are_named(vargen, data):
-    vargen("train", data, *TRAIN)
-    paint(data / "green_square.png", "green")
-    paint(data / "aardvark.png")
-    said = vargen("train", data, "--from", "model", "-o", "child", "--steps", 1).err
-    said = " ".join(said.split())
-    assert "does not know 'aardvark', 'green'" in said
-    assert "1 of 4 captions" in said
-    assert "aardvark" not in VargenPipeline.from_pretrained("child").model.examples
-
-
 def test_words_past_the_limit_are_named(vargen, data, monkeypatch):
     monkeypatch.setattr(captions, "MAX_TERMS", 2)
-    assert "leaves out 'red'" in " ".join(vargen("train", data, *TRAIN).err.split())
+    assert "leave out 'red'" in " ".join(vargen("train", data, *TRAIN).err.split())
 
 
 @pytest.mark.parametrize(

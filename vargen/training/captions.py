@@ -14,8 +14,10 @@ from vargen.data.pairing import Images, pair_captions
 from vargen.data.prompts import read_file
 from vargen.data.records import Caption, MissingColumnError
 from vargen.data.text import read_text
-from vargen.models.conditioning.words import Terms, Vocabulary, split_words
+from vargen.models.conditioning.words import Group, Terms, Vocabulary, split_words
 from vargen.training.corpus import MAX_CAPTION_WORDS
+from vargen.training.preview import PREVIEW_FILE
+from vargen.training.state import STATE_FILE
 from vargen.training.terms_file import TERMS_FILE, read_terms
 from vargen.utils.errors import VargenError, VargenWarning, quoted, some
 from vargen.utils.files import find_files
@@ -37,6 +39,7 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
     If no picture has either, it is the file's name without a trailing number, or else its folder's.
     """
     paths = find_images(folder) if folder.is_dir() else []
+    paths = [x for x in paths if x.name != PREVIEW_FILE or not x.with_name(STATE_FILE).exists()]
     if not paths:
         raise VargenError(f"Found no pictures in {folder}. Name a folder of PNG or JPEG files.")
     files = find_files(folder)
@@ -67,49 +70,93 @@ def list_terms(folder: Path, captions: list[str], whole_words: bool = True) -> T
     """The groups in the folder's `terms.json`, if it has one, and the commonest other words."""
     path = folder / TERMS_FILE
     terms = replace(read_terms(path) if path.exists() else Terms(), whole_words=whole_words)
+    return _with_strangers(terms, captions, path)
+
+
+def extend_terms(folder: Path, captions: list[str], known: Terms, parent: str) -> Terms:
+    """A parent model's terms, then the words that only the folder has."""
+    path = folder / TERMS_FILE
+    own = read_terms(path) if path.exists() else Terms()
+    if own.groups and own.groups != known.groups:
+        raise VargenError(
+            f"--from keeps the groups of {parent}, and those of {path} differ. Remove them from "
+            "that file, or omit --from."
+        )
+    named = Vocabulary("", known).named
+    listed = [word for word in own.words if tuple(split_words(word)) not in named]
+    ignored = list(dict.fromkeys(known.ignored + own.ignored))
+    terms = replace(known, words=known.words + listed, ignored=ignored)
+    # A word that the parent has only as a hint, or inside a phrase, is new too.
+    # Captions that come with the parent's groups were written for its hints.
+    written = set() if own.groups else {word for text in captions for word in split_words(text)}
+    terms = replace(terms, groups=_without_hints(known, written))
+    vocabulary = Vocabulary("", terms)
+    unused = {text for caption in set(captions) for text in vocabulary.read(caption).unused}
+    parts = sorted(text for text in unused if tuple(text.split()) not in vocabulary.phrases)
+    terms = _with_strangers(replace(terms, words=terms.words + parts), captions, path)
+    terms = replace(terms, groups=_without_hints(known, set(terms.words[len(known.words) :])))
+    if terms.names == known.names:
+        return terms
+    # A new word may be the subject, so a group that some caption does without is optional.
+    vocabulary = Vocabulary("", terms)
+    chosen = [set(vocabulary.read(text).terms) for text in set(captions)]
+    groups = {
+        name: replace(group, required=group.required and all(x & {*group.terms} for x in chosen))
+        for name, group in terms.groups.items()
+    }
+    return replace(terms, groups=groups)
+
+
+def _without_hints(terms: Terms, words: set[str]) -> dict[str, Group]:
+    """The groups, less the hints that hold one of these words."""
+
+    def kept(kind: str, texts: list[str]) -> list[str]:
+        return [text for text in texts if kind != "hints" or words.isdisjoint(split_words(text))]
+
+    groups = {}
+    for name, group in terms.groups.items():
+        entries = {
+            term: {kind: kept(kind, texts) for kind, texts in names.items()}
+            for term, names in group.terms.items()
+        }
+        groups[name] = replace(group, terms=entries)
+    return groups
+
+
+def _with_strangers(terms: Terms, captions: list[str], path: Path) -> Terms:
     room = MAX_TERMS - len(terms.names)
     if room < 0:
-        raise VargenError(f"{path} has more than {MAX_TERMS} terms, the limit. Remove some.")
+        raise VargenError(f"{path} makes more than {MAX_TERMS} terms, the limit. Remove some.")
     vocabulary = Vocabulary("", terms)
     counts = Counter(word for text in captions for word in vocabulary.read(text).strangers)
     return replace(terms, words=terms.words + sorted(word for word, _ in counts.most_common(room)))
 
 
-def refuse_other_terms(folder: Path, kept: Terms, parent: str) -> None:
-    """Refuse a `terms.json` that says what the terms of a parent model do not."""
-    if (path := folder / TERMS_FILE).exists():
-        own = read_terms(path)
-        same = (own.groups, {*own.ignored}) == (kept.groups, {*kept.ignored})
-        if not (same and {*own.words} <= {*kept.words}):
-            raise VargenError(
-                f"--from keeps the terms of {parent}, and those of {path} differ. Move that file "
-                "away, or omit --from."
-            )
-
-
-def known_captions(captions: list[str], terms: Terms, parent: str | None) -> list[str]:
-    """The different captions that have a term. Warns of the words that training will not see."""
+def known_captions(captions: list[str], terms: Terms) -> list[str]:
+    """The different captions that can be prompts. Warns of words that training will not see."""
     vocabulary = Vocabulary("", terms)
     readings = {text: vocabulary.read(text) for text in sorted(set(captions))}
     counts = Counter(word for text in captions for word in readings[text].strangers)
     if counts:
         words = some([word for word, _ in counts.most_common()])
-        cause = (
-            f"--from keeps the words of {parent}, which does not know {words}. Omit --from to learn"
-            if parent
-            else f"A model has at most {MAX_TERMS:,} terms, which leaves out {words}. Remove "
-            "other words from the captions to learn"
-        )
         blank = sum(not readings[text].terms for text in captions)
         loss = f"; {blank:,} of {len(captions):,} captions have no other word" if blank else ""
-        message = f"{cause} them. They are ignored{loss}."
+        message = (
+            f"The model's terms leave out {words}, which are ignored{loss}. A model has at most "
+            f"{MAX_TERMS:,} terms, and a resumed run keeps its own."
+        )
         warnings.warn(message, VargenWarning, stacklevel=2)
     free = set(terms.words)
     long = (text for text, one in readings.items() if len(free & {*one.terms}) > MAX_CAPTION_WORDS)
     if example := next(long, None):
         message = f"Training sees only the first {MAX_CAPTION_WORDS} different words of a caption."
         warnings.warn(f"{message} Shorten those like {quoted(example)}.", VargenWarning, 2)
-    return [text for text, reading in readings.items() if reading.terms]
+    required = [set(group.terms) for group in terms.groups.values() if group.required]
+    return [
+        text
+        for text, reading in readings.items()
+        if reading.terms and all(group.intersection(reading.terms) for group in required)
+    ]
 
 
 def _tabled_captions(pictures: list[Path], tables: list[Path]) -> dict[Path, str]:

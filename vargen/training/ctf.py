@@ -103,4 +103,4 @@ class CodeRefiner(Generator):
         """Take the weights of a model's refiner, if it has one."""
         if isinstance(model, MiniCoarseModel):
             self._load(dict(model.refiner.core_weights()) | model.refiner.tables)
-            self.sketcher.load_state_dict(model.refiner.sketcher.state_dict())
+            self._load_words(model.refiner.sketcher)

@@ -131,10 +131,15 @@ class Generator(nn.Module):
 
     @torch.no_grad()
     def start_from(self, model: MiniModel) -> None:
-        """Take a model's weights. Its words stay as they are, so that the two can share them."""
+        """Take a model's weights. With no new word to learn, the two go on sharing their words."""
         self._load(self._inherited(model))
-        self.sketcher.load_state_dict(model.sketcher.state_dict())
-        self.sketcher.requires_grad_(False)
+        self._load_words(model.sketcher)
+        self.sketcher.requires_grad_(len(self.sketcher.vectors) > len(model.sketcher.vectors))
+
+    def _load_words(self, sketcher: Sketcher) -> None:
+        """New terms follow the known ones, and keep their random rows."""
+        for name, weight in sketcher.state_dict().items():
+            self.sketcher.get_parameter(name)[: len(weight)] = weight
 
     def _inherited(self, model: MiniModel) -> dict[str, Tensor]:
         weights = {name: weight.float() for name, weight in model.core_weights()} | model.tables

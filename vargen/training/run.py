@@ -10,32 +10,39 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vargen.data.images import read_image
+from vargen.models.conditioning.words import Terms
 from vargen.models.families.mini import REFINER_FILE, MiniConfig, MiniModel, save_folder
 from vargen.tokenizers.patches import PatchTokenizer
+from vargen.training.budget import Budget
 from vargen.training.captions import (
     captioned_images,
+    extend_terms,
     known_captions,
     list_terms,
-    refuse_other_terms,
 )
 from vargen.training.clusters import cluster_order
 from vargen.training.corpus import Corpus, fit_codebook, views
 from vargen.training.ctf import CodeRefiner, LabelGenerator
 from vargen.training.memory import check_memory
 from vargen.training.network import Generator, QueryGenerator
+from vargen.training.preview import ROWS, write_preview
 from vargen.training.recipe import PATCH, Recipe
+from vargen.training.rehearsal import rehearsal_prompts, with_rehearsal
 from vargen.training.stages import decoder_stage, generator_stage, refiner_stage
 from vargen.training.state import check_same_run, intact, read_state, write_state
-from vargen.utils.errors import VargenError, VargenWarning
+from vargen.utils.errors import VargenError, VargenWarning, collected_warnings
 from vargen.utils.files import check_writable, remove_scratch_files
 from vargen.utils.sampling import Sampling
 
 SAVE_SECONDS = 60.0
+LEAST_SAVES = 4
+PREVIEW_SHARE = 0.05  # of the time at most, as a large model draws slowly
 MAX_PIXELS = 2**30
 MAX_SUBJECTS = 2000
 GUIDANCE = {"raster": 1.5, "lpd": 2.0, "ctf": 2.0}  # lpd's is the end of a ramp from 1
@@ -59,10 +66,18 @@ class TrainingRun:
         device: torch.device,
         compiled: bool = False,
         parent: MiniModel | None = None,
+        budget: Budget | None = None,
     ) -> None:
-        """A `parent` gives its sizes and first weights, and for good its words and tokenizer."""
-        recipe = recipe if parent is None else inherit(recipe, parent)
+        """A `parent` gives its sizes, tokenizer, first weights and first words."""
         saved = read_state(output)
+        before = saved.get("settings")
+        self.pairs, self.budget, self.device = captioned_images(data), budget, device
+        recipe = recipe if budget is None else budget.fit(recipe, len(self.pairs), device, before)
+        captions = [text for _, text in self.pairs]
+        self.terms, rehearsed = _choose_terms(data, captions, parent, before, recipe.seed)
+        self.new_words = self.terms.names[len(parent.config.terms.names) :] if parent else []
+        self.inherited = parent.examples if parent and rehearsed else []
+        recipe = recipe if parent is None else inherit(recipe, parent, bool(self.new_words))
         if saved and recipe.guidance_scale is None:
             recipe = dataclasses.replace(recipe, guidance_scale=saved["settings"]["guidance_scale"])
         self.output, self.recipe = output, recipe
@@ -70,22 +85,23 @@ class TrainingRun:
         self.defaults = Sampling(GUIDANCE[recipe.objective] if guidance is None else guidance)
         check_memory(recipe, device)
         check_writable(output)
-        pixels, self.captions = _load_pictures(data, recipe)
-        whole = not saved or "whole_words" in saved["settings"]  # a run goes on as it began
-        self.terms = parent.config.terms if parent else list_terms(data, self.captions, whole)
-        self.prompts = known_captions(self.captions, self.terms, parent.name if parent else None)
+        pixels, self.captions = _load_pictures(data, self.pairs, recipe)
+        self.prompts = known_captions(captions, self.terms)
         texts = json.dumps([self.captions, self.terms.names])
         digest = hashlib.sha256(pixels.numpy().data)
         digest.update(texts.encode())
         self.settings = dataclasses.asdict(recipe) | {"data": digest.hexdigest()[:16]}
         if parent is None and self.terms.whole_words:
             self.settings["whole_words"] = True
+        if parent is not None and rehearsed:
+            pixels, self.captions = with_rehearsal(pixels, self.captions, parent, rehearsed, device)
         codebook = torch.zeros(recipe.codes, 3 * PATCH**2)
         self.corpus = Corpus(pixels, self.captions, self.terms, codebook, recipe)
         self.settings["terms"] = _digest(self.corpus.words, self.corpus.dropout)
         if parent is not None:
             self.settings["parent"] = _digest(parent.tables["codes"])
-            refuse_other_terms(data, self.terms, parent.name)
+            if rehearsed or self.terms != parent.config.terms:
+                self.settings["extends_parent"] = True
         if saved:
             check_same_run(output, saved["settings"], self.settings)
             with intact(output):
@@ -118,6 +134,9 @@ class TrainingRun:
         for stage in self.stages if saved else []:
             with intact(output):
                 stage.restore(saved[stage.name])
+        if budget is not None:
+            self.settings |= budget.share_out(self.stages, before)
+        for stage in self.stages:
             if stage.done > stage.steps:
                 warnings.warn(
                     f"The {stage.name} in {output} has had {stage.done} steps, more than the "
@@ -126,24 +145,48 @@ class TrainingRun:
                     stacklevel=2,
                 )
 
-    def train(self, report: Report, stop: Callable[[], bool] = lambda: False) -> None:
+    def train(
+        self, report: Report, stop: Callable[[], bool] = lambda: False, previews: bool = False
+    ) -> None:
         """Take the remaining steps, or those until `stop`. It saves every minute and at the end."""
+        interval = SAVE_SECONDS
+        if self.budget:  # a short run shows its progress too
+            interval = min(interval, 60 * self.budget.minutes / LEAST_SAVES)
+        saved_at = stepped_at = preview_due = time.monotonic()
         remove_scratch_files(self.output)
         self.save()  # the codebook is worth keeping already
-        saved_at = time.monotonic()
         for stage in self.stages:
             while stage.done < stage.steps and not stop():
                 loss = stage.advance()
+                stage.spend((now := time.monotonic()) - stepped_at)
+                stepped_at = now
                 if not math.isfinite(loss):
                     raise VargenError(
                         f"The {stage.name}'s training diverged at step {stage.done}; the last save "
                         "is intact. Start again in a new --output, with another --seed."
                     )
-                if time.monotonic() - saved_at > SAVE_SECONDS:
+                if now - saved_at > interval:
                     self.save()
+                    if previews and now >= preview_due:
+                        self.preview()
+                        preview_due = now + (time.monotonic() - now) / PREVIEW_SHARE
                     saved_at = time.monotonic()
                 report(stage.name, stage.done, stage.steps, loss)
         self.save()
+        if previews and not stop():
+            self.preview()
+
+    def seconds_left(self) -> float:
+        """An estimate for all the stages."""
+        return sum(stage.seconds_left() for stage in self.stages)
+
+    def preview(self) -> None:
+        """Draw a few captions with the model as last saved, beside a training image of each."""
+        shown = self.prompts[:: max(1, len(self.prompts) // ROWS)][:ROWS]
+        originals = {text: self.corpus.pixels[self.captions.index(text)] for text in shown}
+        with collected_warnings([]):  # what the captions' words lack has been said
+            if originals:
+                write_preview(self.output, originals, self.device)
 
     def save(self) -> None:
         """Write the state to resume from, and a model that can already draw."""
@@ -167,7 +210,25 @@ class TrainingRun:
     def examples(self) -> list[str]:
         """Prompts that the model knows: the terms of its required group, or else the captions."""
         required = [list(group.terms) for group in self.terms.groups.values() if group.required]
-        return (required[0] if required else self.prompts or self.terms.names)[:MAX_SUBJECTS]
+        own = list(dict.fromkeys(self.prompts + self.inherited))
+        subjects = required[0] if required and not self.new_words else own
+        return (subjects or self.terms.names)[:MAX_SUBJECTS]
+
+
+def _choose_terms(
+    data: Path,
+    captions: list[str],
+    parent: MiniModel | None,
+    before: dict[str, Any] | None,
+    seed: int,
+) -> tuple[Terms, list[str]]:
+    """The terms, and the prompts to rehearse. A run goes on under the rules that it began with."""
+    if parent is None:
+        return list_terms(data, captions, not before or "whole_words" in before), []
+    terms = extend_terms(data, captions, parent.config.terms, parent.name)
+    if before and "extends_parent" not in before:
+        return parent.config.terms, []
+    return terms, rehearsal_prompts(parent, captions, seed)
 
 
 def _first_codebook(pixels: Tensor, recipe: Recipe, parent: MiniModel | None) -> Tensor:
@@ -181,9 +242,11 @@ def _first_codebook(pixels: Tensor, recipe: Recipe, parent: MiniModel | None) ->
     return codebook[cluster_order(codebook, recipe.labels, generator)]
 
 
-def inherit(recipe: Recipe, parent: MiniModel) -> Recipe:
-    """The recipe with all that a parent model settles."""
+def inherit(recipe: Recipe, parent: MiniModel, new_words: bool) -> Recipe:
+    """The recipe with all that a parent model settles. New subjects train its decoder too."""
     config = parent.config
+    if new_words:  # or a subject whose group is now optional would often be dropped
+        recipe = dataclasses.replace(recipe, group_dropout=recipe.word_dropout)
     if config.refiner_layers:
         if recipe.objective != "ctf":
             raise VargenError(f"{parent.name} draws labels, not codes. Add --objective ctf.")
@@ -202,7 +265,7 @@ def inherit(recipe: Recipe, parent: MiniModel) -> Recipe:
         map_channels=config.map_channels,
         decoder_width=config.tokenizer["width"],
         decoder_blocks=config.tokenizer["blocks"],
-        decoder_steps=0,
+        decoder_steps=recipe.decoder_steps if new_words else 0,
         early_softness=recipe.softness,
     )
 
@@ -211,9 +274,10 @@ def _digest(*tensors: Tensor) -> str:
     return hashlib.sha256(b"".join(x.numpy().tobytes() for x in tensors)).hexdigest()[:16]
 
 
-def _load_pictures(folder: Path, recipe: Recipe) -> tuple[Tensor, list[str]]:
+def _load_pictures(
+    folder: Path, pairs: list[tuple[Path, str]], recipe: Recipe
+) -> tuple[Tensor, list[str]]:
     """Every view of every picture, uint8 [views, 3, size, size], and the caption of each."""
-    pairs = captioned_images(folder)
     most = MAX_PIXELS // (recipe.size**2 * (1 + recipe.mirror))
     if len(pairs) > most:
         raise VargenError(

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +20,8 @@ from vargen.training.network import Generator
 from vargen.training.recipe import Recipe
 
 WARM_UP_STEPS = 30
+TRIAL_SECONDS = 0.5
+PACE_WEIGHT = 0.02  # of the latest step
 DECAY_SHARE = 0.6
 EARLY_SHARE = 0.725
 # The decoder meets a few wrong codes too, and learns to paint over them.
@@ -25,23 +30,59 @@ DECODER_CORRUPTION = 0.06
 
 @dataclass
 class Stage:
-    """One network's training, which can stop after any step and go on later."""
+    """One network's training, which can stop after any step and go on later.
+
+    Attributes:
+        loss: Of one step, given its number and that of all the steps.
+        seconds: What its steps have taken, with the saves between them.
+        allowance: The seconds that it may take. `steps` then follows the pace so far.
+        pace: The seconds of a recent step, once `seconds_left` has needed them.
+    """
 
     name: str
     network: nn.Module
     optimisers: list[torch.optim.Optimizer]
-    loss: Callable[[int], Tensor]
+    loss: Callable[[int, int], Tensor]
     steps: int
     done: int = 0
+    seconds: float = 0.0
+    allowance: float | None = None
+    pace: float = 0.0
+
+    def allow(self, seconds: float) -> None:
+        """End after this time, not after a number of steps."""
+        self.allowance = seconds
+        self.spend(0.0)
+
+    def spend(self, seconds: float) -> None:
+        """Count a step's time. Under an allowance, the learning rate then falls with the clock."""
+        self.seconds += seconds
+        self.pace += PACE_WEIGHT * (seconds - self.pace) if self.pace else 0.0
+        if self.allowance is not None:
+            paced = self.done * self.allowance / self.seconds if self.seconds else self.done + 1
+            self.steps = max(self.done, math.ceil(paced))
+
+    def seconds_left(self) -> float:
+        """An estimate. The first one times a few passes, which leave the weights as they are."""
+        if self.done >= self.steps:
+            return 0.0
+        if self.allowance is not None:
+            return self.allowance - self.seconds
+        times: list[float] = []
+        while not self.pace:
+            began = time.monotonic()
+            self._gradients().item()  # which waits for a GPU
+            times.append(time.monotonic() - began)
+            warm = times[1:]  # the first pass may compile
+            if warm and (sum(warm) > TRIAL_SECONDS or len(warm) > self.steps / 100):
+                self.pace = statistics.fmean(warm)
+        return (self.steps - self.done) * self.pace
 
     def advance(self) -> float:
         """Take one step and return its loss."""
         warming = (self.done + 1) / WARM_UP_STEPS
         cooling = (1 - self.done / self.steps) / DECAY_SHARE
-        loss = self.loss(self.done)
-        self.network.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
+        loss = self._gradients()
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = optimiser.defaults["lr"] * min(warming, 1.0, cooling)
@@ -49,14 +90,27 @@ class Stage:
         self.done += 1
         return loss.item()
 
+    def _gradients(self) -> Tensor:
+        loss = self.loss(self.done, self.steps)
+        self.network.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
+        return loss
+
     def state(self) -> dict[str, Any]:
         """What `restore` needs."""
         optimisers = [optimiser.state_dict() for optimiser in self.optimisers]
-        return {"done": self.done, "network": self.network.state_dict(), "optimisers": optimisers}
+        network = self.network.state_dict()
+        return {
+            "done": self.done,
+            "seconds": self.seconds,
+            "network": network,
+            "optimisers": optimisers,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         """Go on from a saved state."""
-        self.done = state["done"]
+        self.done, self.seconds = state["done"], state.get("seconds", 0.0)
         self.network.load_state_dict(state["network"])
         for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
@@ -66,8 +120,8 @@ def generator_stage(network: Generator, corpus: Corpus, compiled: bool) -> Stage
     """Train the transformer."""
     recipe = corpus.recipe
 
-    def draw(step: int) -> list[Tensor]:
-        early = step < round(EARLY_SHARE * recipe.steps)
+    def draw(step: int, steps: int) -> list[Tensor]:
+        early = step < round(EARLY_SHARE * steps)
         softness = min(recipe.early_softness, recipe.softness) if early else recipe.softness
         batch = corpus.batch(step, recipe.corruption, softness)
         tensors = [batch.words, batch.inputs, batch.targets, batch.weights]
@@ -80,7 +134,7 @@ def refiner_stage(network: Generator, corpus: Corpus, compiled: bool) -> Stage:
     """Train the second stage of `ctf`, on true labels."""
     recipe = corpus.recipe
 
-    def draw(step: int) -> list[Tensor]:
+    def draw(step: int, steps: int) -> list[Tensor]:
         batch = corpus.batch(step, 0, recipe.softness)
         return [batch.words, batch.inputs, batch.targets, batch.weights]
 
@@ -91,7 +145,7 @@ def _transformer_stage(
     name: str,
     network: Generator,
     recipe: Recipe,
-    draw: Callable[[int], list[Tensor]],
+    draw: Callable[[int, int], list[Tensor]],
     steps: int,
     compiled: bool,
 ) -> Stage:
@@ -104,8 +158,8 @@ def _transformer_stage(
     if compiled:
         network.compile_parts(bf16)
 
-    def loss(step: int) -> Tensor:
-        tensors = draw(step)
+    def loss(step: int, steps: int) -> Tensor:
+        tensors = draw(step, steps)
         with torch.autocast(device.type, torch.bfloat16, bf16):
             return network(*(tensor.to(device) for tensor in tensors))
 
@@ -122,7 +176,7 @@ def decoder_stage(tokenizer: PatchTokenizer, corpus: Corpus) -> Stage:
     """Train the tokenizer's decoder to give back the pictures from their codes."""
     recipe, device = corpus.recipe, tokenizer.codebook.device
 
-    def loss(step: int) -> Tensor:
+    def loss(step: int, steps: int) -> Tensor:
         batch = corpus.batch(step, min(DECODER_CORRUPTION, recipe.corruption), recipe.softness)
         with torch.autocast(device.type, torch.bfloat16, recipe.precision == "bf16"):
             decoded = tokenizer.decode(batch.inputs.view(-1, recipe.grid, recipe.grid).to(device))

@@ -22,6 +22,9 @@ STATE_FILE = "training-state.pt"
 STATE_VERSION = 1
 # A run may be resumed with other values of these.
 EXTENSIBLE = ("steps", "decoder_steps", "refiner_steps", "precision", "guidance_scale")
+_TIME = ("minutes", "seconds")
+# Whether it began under a rule that earlier releases lacked.
+_RULES = ("whole_words", "extends_parent")
 
 
 def write_state(folder: Path, settings: dict[str, Any], stages: dict[str, Any]) -> None:
@@ -72,11 +75,14 @@ def check_same_run(folder: Path, saved: dict[str, Any], settings: dict[str, Any]
     changes = [
         names.get(key, f"{key}={saved.get(key)}")
         for key in settings | saved
-        if key not in (*EXTENSIBLE, "terms", "whole_words") and saved.get(key) != settings.get(key)
+        if key not in (*EXTENSIBLE, *_TIME, *_RULES, "terms")
+        and saved.get(key) != settings.get(key)
     ]
     # How the captions are read follows from most of the rest. Earlier releases did not record it.
     if not changes and saved.get("terms") not in (None, settings["terms"]):
         changes = [f"another {TERMS_FILE}"]
+    if changes and "minutes" in saved and "minutes" not in settings:
+        changes = [f"--minutes {saved['minutes']:g}"]
     if changes:
         raise VargenError(
             f"{folder} holds a run with {', '.join(changes)}. Repeat its settings to "
