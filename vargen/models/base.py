@@ -117,7 +117,8 @@ class Embedder(nn.Module):
     @property
     def is_table(self) -> bool:
         """Whether it only looks tokens up in its tables, as a kernel can do in its place."""
-        return type(self).forward is Embedder.forward
+        hooked = self._forward_pre_hooks or self._forward_hooks  # which a kernel would skip
+        return type(self).forward is Embedder.forward and not hooked
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """Both int64 [images, inputs] -> float32 [images, inputs, width]."""
