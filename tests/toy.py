@@ -1,5 +1,7 @@
 """A real transformer with random weights, small enough that its pictures can be enumerated."""
 
+from dataclasses import replace
+
 import torch
 
 from vargen import VargenPipeline
@@ -68,6 +70,25 @@ class Toy(Model):
         core = Transformer(self.core)
         core.load_state_dict(self.weights)
         return core.requires_grad_(False)
+
+
+class Laden(Toy):
+    """Its inputs have every part that a family may add to a code's embedding."""
+
+    prompts_every_position = True
+
+    def __init__(self, **options):
+        super().__init__(**{"modulation": "own", "end_of_line": True} | options)
+
+    def embedder(self, layout):
+        return Embedder(layout, self.codes.half(), self.letters[32:], self.newline[0])
+
+    def condition_offsets(self):
+        return self.letters / 4
+
+    def prefix(self, text):
+        vectors = self.letters[len(text) :][: self.layout().length]
+        return replace(super().prefix(text), vectors=vectors)
 
 
 def toy_pipeline(precision="fp32", **options):

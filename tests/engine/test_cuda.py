@@ -33,6 +33,13 @@ def test_a_graph_equals_eager(method, end_of_line, precision):
     assert finish(graphed, step_function(graphed)).equal(finish(eager, eager.step))
 
 
+@pytest.mark.parametrize("method", ["ar", "exact:window=4", "sjd", "mc-sjd:window=7,branches=2"])
+def test_a_graph_of_triton_launches_equals_eager(method):
+    pytest.importorskip("triton_kit")
+    eager, graphed = (pipeline(device=GPU, backend="triton", cuda_graphs=x) for x in (False, True))
+    assert draw(graphed, method=method).tokens.equal(draw(eager, method=method).tokens)
+
+
 def test_calls_in_one_bucket_share_a_graph(monkeypatch):
     record, steps = CudaRecorder.record, []
     monkeypatch.setattr(CudaRecorder, "record", lambda *x: steps.append(x) or record(*x))

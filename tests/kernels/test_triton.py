@@ -11,14 +11,9 @@ from vargen.engine.backends.choice import triton_types
 from vargen.engine.backends.probe import Probe, relative_error
 from vargen.engine.backends.torch import TorchBackend
 from vargen.engine.backends.triton.backend import TritonBackend
-from vargen.engine.backends.triton.check import check_pass, check_sampler
-from vargen.engine.backends.triton.operations import TritonOperations
-from vargen.engine.noise import Noise, SharedNoise
-from vargen.engine.sampler import Sampler
+from vargen.engine.backends.triton.check import check_pass
 from vargen.kernels.triton.matrices import pack
-from vargen.models.layout import Layout
 from vargen.models.transformer.rotary import sequence_rotations
-from vargen.utils.sampling import Sampling
 
 pytestmark = MARKS
 MODULATED = {"layer_norm": True, "bias": True, "activation": "gelu", "head_size": 12}
@@ -150,37 +145,3 @@ def test_a_misshapen_input_is_refused_before_any_kernel_reads_it():
     sequence.capacity -= 1
     with pytest.raises(TypeError, match=r"Expected torch.bool \(1, 1, 200\)"):
         sequence.feed(slice(1), [[0]], [[0]], [[[0]]])
-
-
-@pytest.mark.parametrize("vocab", [70, pytest.param(5000, marks=slow)])
-def test_the_sampler_draws_what_torch_does(vocab):
-    check_sampler(DEVICE, vocab)
-
-
-def choose(raw, seeds, top_k, top_p, temperature=1.0, wanted=None):
-    """Unguided choices at position 0, and which lanes were flagged."""
-    lanes, vocab = len(seeds), raw.shape[-1]
-    sampler = Sampler(vocab, Layout(1, 1), lanes, Sampling(1, temperature, top_k, top_p), DEVICE)
-    positions = torch.zeros(lanes, 1, dtype=torch.int64, device=DEVICE)
-    noise = Noise(positions[:, 0], vocab)
-    noise.keys.copy_(torch.tensor(seeds) * 2**40)
-    raw = raw.to(DEVICE).expand(lanes, -1)[:, None, None]
-    scores = TritonOperations().sample(sampler, raw, positions, wanted)
-    return scores.pick(
-        SharedNoise(noise, positions)
-    ).flatten().tolist(), sampler.non_finite.tolist()
-
-
-@slow
-def test_the_sampler_filters_as_torch_does():
-    each = [{"top_k": 3}, {"top_p": 0.2}, {"top_k": 30, "top_p": 0.5}, {"top_k": 1}]
-    check_sampler(DEVICE, 100, tuple(Sampling(1.1, 3, **one) for one in each * 2))
-    tied, seeds = torch.tensor([0.4, 0.05, 0.2, 0.2, 0.15]).log(), [*range(16)]
-    assert {*choose(tied, seeds, 2, 1)[0]} == {0, 2, 3}
-    assert {*choose(tied, seeds, 2, 0.6)[0]} == {0, 2}
-
-
-def test_the_sampler_flags_only_a_wanted_logit_that_is_not_finite():
-    raw = torch.tensor([[1, 2, 2], [1, torch.nan, 0], [1, -torch.inf, 3], [0, torch.inf, 0]])
-    wanted = torch.tensor([[True], [True], [True], [False]], device=DEVICE)
-    assert choose(raw, [0] * 4, 3, 1, 0, wanted) == ([1, 0, 0, 0], [False, True, True, False])

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.slow
 
 SHARED_KILOBYTES = {80: 163, 89: 99, 90: 227}  # the most that one program may have
 PRODUCTS = {"project", "project_heads", "project_residual", "attend"}
-OTHERS = {"list_slots", "join_chunks", "normalise", "silu", "choose"}
+OTHERS = {"list_slots", "join_chunks", "normalise", "silu", "sample", "verify", "guess", "redraw"}
+OTHERS |= {"lay_out", "embed", "tally", "accept", "commit", "advance"}
 
 
 @pytest.fixture(scope="module")

@@ -12,28 +12,34 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "0"
+sys.path.append(str(Path(__file__).parents[1]))
 
 import torch
 import triton
+from toy import Laden, Toy
 from triton.backends.compiler import GPUTarget
 
+from vargen.acceleration import parse_method
+from vargen.benchmark.speed.counts import Weightless
 from vargen.engine.backends.base import Inputs
 from vargen.engine.backends.choice import BACKENDS, triton_types
+from vargen.engine.backends.rehearsal import rehearse
 from vargen.engine.backends.triton.backend import TritonBackend
-from vargen.engine.backends.triton.operations import TritonOperations
-from vargen.engine.noise import Noise, SharedNoise
-from vargen.engine.sampler import Sampler
+from vargen.engine.step import Setup
 from vargen.kernels.triton.launch import observing
 from vargen.models.catalog import CATALOG
-from vargen.models.layout import Layout
 from vargen.models.loading import load_model, random_model
-from vargen.utils.sampling import Sampling
 
 META = torch.device("meta")
 # Every alias runs at its own precision, and these at others too.
 OTHERS = {"janus-pro-7b": ["int4"], "mini": ["int8"]}
+# The first two run at every vocabulary and width. The others use more of the kernels' options.
+METHODS = ["ar", "sjd:window={}", "exact:window={}"]
+METHODS += ["mc-sjd:window={},branches=3,depth=1", "zip-jacobi:lag=2,window={}", "locality:steps=5"]
 
 
 class AbsentCard:
@@ -81,12 +87,26 @@ def launches(core, types, lanes, count, slots):
     real, whole, truth = torch.float32, torch.int64, torch.bool
     x, rotations = each(real, core.width), each(real, core.head_size // 2, 2)
     inputs = Inputs(x, rotations, each(whole), each(truth, slots), each(truth), each(truth), x)
-    sampler = Sampler(core.vocab_size, Layout(1, slots), lanes, Sampling(2.0), META)
-    shared = SharedNoise(Noise(new(whole, lanes), core.vocab_size), new(whole, lanes, count))
     with observing(seen.append):
-        raw = backend.forward(inputs, backend.new_cache(2 * lanes, slots))
-        raw = raw.unflatten(0, (lanes, 2))
-        TritonOperations().sample(sampler, raw, shared.positions).pick(shared)
+        backend.forward(inputs, backend.new_cache(2 * lanes, slots))
+    return seen
+
+
+def operations(model, methods, lanes, window):
+    """The launches around the forward pass, in a step of each method."""
+    network, seen = Weightless(model, "fp16"), []
+    for method in methods:
+        setup = Setup(network, model.layout(), model.defaults, lanes, window)
+        decoder = parse_method(method.format(window)).decoder(setup)
+        with torch.no_grad(), observing(seen.append):
+            decoder.step()
+    return [one for one in seen if "rows" in one.arguments]
+
+
+def self_check(vocab):
+    seen = []
+    with observing(seen.append):
+        list(rehearse(TritonBackend.operations, META, vocab))
     return seen
 
 
@@ -105,9 +125,20 @@ def main(capability, *flags):
             for stack in (getattr(model, part, model) for part in ("", "splitter", "refiner")):
                 key = (replace(stack.core, layers=2), triton_types(precision, META, model))
                 cases.setdefault(key, {"model": alias, "precision": precision})
-    for (core, types), case in cases.items():
-        kernels = compile_all(launches(core, types, 1, 1, 301))
-        same_code = kernels.keys() == compile_all(launches(core, types, 8, 32, 1024)).keys()
+    steps = [
+        (case, partial(launches, *key), (1, 1, 301), (8, 32, 1024)) for key, case in cases.items()
+    ]
+    sizes = {(core.vocab_size, core.width) for core, _ in cases if core.vocab_size}
+    toys = [(Toy, *size, METHODS[:2]) for size in sorted(sizes)] + [(Laden, 16384, 4096, METHODS)]
+    for kind, vocab, width, methods in toys:
+        with META:
+            model = kind(rows=4, columns=6, vocab=vocab, width=width, layers=1)
+        case = {"vocab": vocab, "width": width}
+        steps.append((case, partial(operations, model, methods), (1, 5), (8, 32)))
+    steps.append(({"vocab": "self-check"}, self_check, (16384,), (32768,)))
+    for case, step, small, large in steps:
+        kernels = compile_all(step(*small))
+        same_code = kernels.keys() == compile_all(step(*large)).keys()
         print(json.dumps(case | {"same_code": same_code}))
         for key in kernels.keys() - done:
             print(json.dumps(case | {"kernel": kernels[key].name} | usage(kernels[key])))

@@ -98,15 +98,15 @@ def _triton_kernels(device: torch.device) -> str:
 
 
 def _run_triton(device: torch.device) -> str:
-    from vargen.engine.backends.triton.check import KernelFault, check_pass, check_sampler
+    from vargen.engine.backends.triton.check import KernelFault, check_operations, check_pass
 
     where = "under the interpreter, not on a card" if device.type == "cpu" else f"on {device}"
     try:
         check_pass(random_stack(SMALL_CORE), device, torch.float32, None)
-        check_sampler(device, SMALL_CORE.vocab_size)
+        check_operations(device, SMALL_CORE.vocab_size)
     except KernelFault as fault:
         raise Failed(f"{where}: {fault}") from fault
-    return f"a small core and the sampler agree with torch {where}"
+    return f"a small core and a step's other operations agree with torch {where}"
 
 
 if __name__ == "__main__":

@@ -1,129 +1,134 @@
-"""Guidance, filters, the shared Gumbel noise and argmax in one launch, with nothing sorted.
-
-The filters keep the codes above some rank. So the kernel takes the best code under the noise, and
-only then asks whether that one is kept. If not, it tries again among the codes ranked above it.
-"""
+"""Guidance, filters, the shared Gumbel noise and argmax in one launch, with nothing sorted."""
 
 import triton
 import triton.language as tl
 
-BLOCK = tl.constexpr(4096)
-# The hash of `engine.noise`.
-GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
-FIRST_FACTOR = tl.constexpr(0xBF58476D1CE4E5B9)
-SECOND_FACTOR = tl.constexpr(0x94D049BB133111EB)
-LARGEST = tl.constexpr(3.4028234663852886e38)
+from vargen.kernels.triton.noise import race
+from vargen.kernels.triton.rows import (
+    INFINITY,
+    any_row,
+    clamp,
+    columns_from,
+    forced,
+    own_rows,
+)
 
 
 @triton.jit
-def _gumbel(key, counter):
-    z = key + counter.to(tl.uint64) * GOLDEN
-    z = (z ^ (z >> 30)) * FIRST_FACTOR
-    z = (z ^ (z >> 27)) * SECOND_FACTOR
-    uniform = tl.minimum(((z >> 1) | 1).to(tl.float32) * 2.0**-63, 1 - 2.0**-24)
-    # -log(1 - u), corrected for the rounding of 1 - u: the smallest u pick the rarest codes.
-    rest = 1 - uniform
-    taken = tl.where(rest == 1, 1.0, 1 - rest)
-    return -tl.log(tl.where(rest == 1, uniform, -tl.log(rest) * (uniform / taken)))
+def _keep(row, real, low, high, peak, limit, vocab, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """Forbid each code that has more than `limit` above it, in mass or else in number.
 
-
-@triton.jit
-def _guided(logits, gap, scale, code, vocab):
-    """The logits of some codes; -inf past the vocabulary. `gap` is 0 without guidance."""
-    conditional = tl.load(logits + code, code < vocab, other=0.0)
-    unconditional = tl.load(logits + gap + code, code < vocab, other=0.0)
-    guided = (conditional - unconditional) * scale + unconditional
-    return tl.where(code < vocab, guided, -float("inf"))
-
-
-@triton.jit
-def _least_kept(logits, gap, scale, vocab, k):
-    """A bound that the k best logits reach, and no other but their ties. It bisects the bits."""
-    bound = tl.full((), 0, tl.uint32)
-    bit = tl.full((), 1 << 31, tl.uint32)
-    least = tl.full((), -LARGEST, tl.float32)
-    while bit != 0:
-        tried = bound | bit
-        # As unsigned numbers, these keys are in the order of the floats that they stand for.
-        value = tl.where(tried >> 31 != 0, tried ^ (1 << 31), tried ^ 0xFFFFFFFF)
-        value = value.to(tl.uint32).to(tl.float32, bitcast=True)
-        reaching = tl.full((BLOCK,), 0, tl.int32)
-        for start in range(0, vocab, BLOCK):
-            guided = _guided(logits, gap, scale, start + tl.arange(0, BLOCK), vocab)
-            reaching += (guided >= value).to(tl.int32)
-        count = tl.sum(reaching, 0)
-        bound = tl.where(count >= k, tried, bound)
-        least = tl.where(count >= k, value, least)
-        bit = tl.where(count == k, 0, bit >> 1).to(tl.uint32)
-    return least
-
-
-@triton.jit(do_not_specialize=["first_lane", "branches", "count", "length"])
-def choose(
-    raw, positions, noise_positions, wanted, codes,
-    keys, guidance_scale, guided_until, temperatures, top_ks, top_ps, non_finite,
-    first_lane, branches, count, length, vocab,
-):  # fmt: skip
-    """One input's code, from `raw` [lanes, branches, count, vocab] and its lane's settings.
-
-    An input that is not wanted gets code 0. So does one with a logit that is not finite, and its
-    lane is flagged.
+    The least logit to stay lies between the logits `low` and `high`. Each bisection moves one of
+    them to another logit. Returns that edge, and the mass that stays.
     """
-    index = tl.program_id(0).to(tl.int64)
-    lane, position = first_lane + index // count, tl.load(positions + index)
-    logits = raw + (index // count * branches * count + index % count) * vocab
-    applies = (branches > 1) & (position <= tl.load(guided_until + lane))
-    gap = tl.where(applies, count, 0).to(tl.int64) * vocab
-    scale = tl.load(
-        guidance_scale + lane * length + tl.minimum(tl.maximum(position, 0), length - 1)
-    )
-    temperature, key = tl.load(temperatures + lane), tl.load(keys + lane).to(tl.uint64)
-    k, top_p = tl.load(top_ks + lane), tl.load(top_ps + lane)
-    counter = tl.load(noise_positions + index) << 20
+    above = tl.full(low.shape, 0.0, tl.float32)  # what lies above `high`
+    while any_row(low < high):
+        pivot = low * 0.5 + high * 0.5
+        pivot = tl.where((low <= pivot) & (pivot < high), pivot, low)
+        weights = tl.full((low.shape[0], BLOCK), 0.0, tl.float32)
+        under, over = weights - INFINITY, weights + INFINITY
+        for start in range(0, vocab, BLOCK):
+            code = columns_from(start, BLOCK)
+            x = tl.load(row + code, code < vocab, other=-INFINITY)
+            weights += tl.where(x > pivot, tl.exp(x - peak) if BY_MASS else 1.0, 0.0)
+            under = tl.where(x > pivot, under, tl.maximum(under, x))
+            over = tl.where(x > pivot, tl.minimum(over, x), over)
+        weight = tl.sum(weights, 1, keep_dims=True)
+        falls = (low < high) & (weight <= limit)
+        rises = (low < high) & ~falls
+        above = tl.where(falls, weight, above)
+        high = tl.where(falls, tl.max(under, 1, keep_dims=True), high)
+        low = tl.where(rises, tl.min(over, 1, keep_dims=True), low)
 
-    choice = tl.full((), 0, tl.int32)
-    searching = tl.load(wanted + index) != 0
-    peak = tl.full((), 0.0, tl.float32)
-    if searching:
-        peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
+    masses = tl.full((low.shape[0], BLOCK), 0.0, tl.float32)
+    ties = tl.full(low.shape, 0, tl.int32)
+    for start in range(0, vocab, BLOCK):
+        code = columns_from(start, BLOCK)
+        x = tl.load(row + code, code < vocab, other=-INFINITY)
+        stays, mass = x >= low, tl.exp(x - peak)
+        if BY_MASS:  # of codes that tie, the earlier ranks higher; top-k keeps them all
+            tied = (x == low).to(tl.int32)
+            earlier = ties + tl.cumsum(tied, 1) - tied
+            stays &= (x > low) | (above + earlier * mass <= limit)
+            ties += tl.sum(tied, 1, keep_dims=True)
+        tl.store(row + code, tl.where(stays, x, -INFINITY), real & (code < vocab))
+        masses += tl.where(stays, mass, 0.0)
+    tl.debug_barrier()
+    return low, tl.sum(masses, 1, keep_dims=True)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("with_tokens", "with_guided", "with_p", "first_lane"),
+        *("rows", "branches", "count", "length", "unit"),
+    ]
+)
+def sample(
+    raw, predicted, wanted, keys, noise_positions,
+    guidance_scale, guided_until, temperatures, top_ks, top_ps, known, non_finite,
+    tokens, guided, logits, p, with_tokens, with_guided, with_p,
+    first_lane, rows, branches, count, length, unit, vocab,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each input's scores and token, from `raw` [lanes, branches, count, vocab].
+
+    It works in `logits`. The other outputs are switched at run time, so that every method draws by
+    the same machine code. An input that is not wanted is certain of code 0.
+    """
+    at, real = own_rows(rows, ROWS)
+    lane, position = first_lane + at // count, tl.load(predicted + at)
+    source, row = raw + (at // count * branches * count + at % count) * vocab, logits + at * vocab
+    needed = real & (tl.load(wanted + at) != 0)
+    applies = needed & (branches > 1) & (position <= tl.load(guided_until + lane))
+    scale = tl.load(guidance_scale + lane * length + clamp(position, length - 1))
+    temperature = tl.load(temperatures + lane)
+    greedy, given = temperature == 0, forced(known, lane, position, length)
+    certain = tl.where(given >= 0, given // unit % vocab, tl.where(needed, -1, 0))
+
+    highest = tl.full((ROWS, BLOCK), -INFINITY, tl.float32)
+    lowest, broken = -highest, tl.full((ROWS, BLOCK), 0, tl.int32)
+    for start in range(0, vocab, BLOCK):
+        code = columns_from(start, BLOCK)
+        inside = code < vocab
+        mixed = tl.load(source + code, needed & inside, other=0.0)
+        plain = tl.load(source + count.to(tl.int64) * vocab + code, applies & inside, other=0.0)
+        mixed = tl.where(applies, (mixed - plain) * scale + plain, mixed)
+        x = tl.div_rn(mixed, tl.where(greedy, 1.0, temperature))
+        sound = tl.abs(x) < INFINITY
+        broken |= tl.where(sound, 0, 1)
+        free = inside & (certain < 0) & sound
+        # A logit that is not finite counts as 0, which is safe to sample until the host looks.
+        fixed = tl.where(inside & ((certain < 0) | (code == certain)), 0.0, -INFINITY)
+        x = tl.where(free, x, fixed)
+        tl.store(
+            guided + at * vocab + code,
+            tl.where(free, mixed, fixed),
+            real & inside & (with_guided != 0),
+        )
+        tl.store(row + code, x, real & inside)
+        highest = tl.maximum(highest, x)
+        lowest = tl.where(x > -INFINITY, tl.minimum(lowest, x), lowest)
+    tl.store(non_finite + lane, 1, tl.max(broken, 1, keep_dims=True) != 0)
+    tl.debug_barrier()
+
+    # Greedy sampling is a top-p of 0, whose edge needs no search.
+    peak, k = tl.max(highest, 1, keep_dims=True), tl.load(top_ks + lane)
+    top_p = tl.where(greedy, 0.0, tl.load(top_ps + lane))
+    edge = tl.where(greedy, peak, tl.min(lowest, 1, keep_dims=True))
+    high = tl.where(k < vocab, peak, edge)
+    edge, mass = _keep(row, real, edge, high, peak, (k - 1).to(tl.float32), vocab, False, BLOCK)
+    if any_row(top_p < 1):
+        high, limit = tl.where(top_p < 1, peak, edge), tl.where(top_p < 1, top_p * mass, INFINITY)
+        _, left = _keep(row, real, edge, high, peak, limit, vocab, True, BLOCK)
+        mass = tl.where(top_p < 1, left, mass)
+
+    if with_tokens != 0:
+        key, place = tl.load(keys + lane), tl.load(noise_positions + at)
+        tl.store(tokens + at, race(row, key, place, vocab, False, BLOCK), real)
+    if any_row(greedy | (with_p != 0)):
         for start in range(0, vocab, BLOCK):
-            code = start + tl.arange(0, BLOCK)
-            guided = _guided(logits, gap, scale, code, vocab)
-            sound = (tl.abs(guided) <= LARGEST) | (code >= vocab)
-            peaks = tl.maximum(peaks, tl.where(sound, guided, float("inf")))
-        peak = tl.max(peaks, 0)
-        searching = peak <= LARGEST
-        tl.store(non_finite + lane, 1, peak > LARGEST)
-    least = tl.full((), -LARGEST, tl.float32)
-    if searching & (k < vocab) & (top_p < 1):  # top-p shares out only the mass that top-k keeps
-        least = _least_kept(logits, gap, scale, vocab, k)
-    divisor = tl.where(temperature == 0, 1.0, temperature)
-    floor = tl.full((), -float("inf"), tl.float32)  # the logit of the last code refused
-    while searching:
-        best = tl.full((BLOCK,), -float("inf"), tl.float32)
-        winners = tl.full((BLOCK,), 0, tl.int32)
-        for start in range(0, vocab, BLOCK):
-            code = start + tl.arange(0, BLOCK)
-            guided = _guided(logits, gap, scale, code, vocab)
-            noise = tl.where(temperature == 0, 0.0, _gumbel(key, counter + code))
-            noisy = tl.div_rn(guided, divisor) + noise
-            ahead = (guided > floor) | ((guided == floor) & (code < choice))
-            better = ahead & (guided >= least) & (noisy > best)
-            best, winners = tl.where(better, noisy, best), tl.where(better, code, winners)
-        highest = tl.max(best, 0)
-        choice = tl.min(tl.where(best == highest, winners, vocab), 0)
-        searching = ((k < vocab) | (top_p < 1)) & (highest > -float("inf"))
-        if searching:
-            floor = _guided(logits, gap, scale, choice, vocab)
-            higher = tl.full((BLOCK,), 0, tl.int32)
-            above, total = tl.full((BLOCK,), 0.0, tl.float32), tl.full((BLOCK,), 0.0, tl.float32)
-            for start in range(0, vocab, BLOCK):
-                code = start + tl.arange(0, BLOCK)
-                guided = _guided(logits, gap, scale, code, vocab)
-                mass = tl.where(guided >= least, tl.exp((guided - peak) / divisor), 0.0)
-                higher += (guided > floor).to(tl.int32)
-                above += tl.where((guided > floor) | ((guided == floor) & (code < choice)), mass, 0)
-                total += mass
-            crowded = (top_p < 1) & (tl.sum(above, 0) > top_p * tl.sum(total, 0))
-            searching = (tl.sum(higher, 0) >= k) | crowded
-    tl.store(codes + index, choice)
+            code = columns_from(start, BLOCK)
+            inside = real & (code < vocab)
+            gap = tl.load(row + code, inside, other=0.0) - peak
+            tl.store(p + at * vocab + code, tl.exp(gap) / mass, inside & (with_p != 0))
+            tl.store(row + code, gap, inside & greedy)

@@ -4,35 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from vargen.engine.backends.base import checked_weights
-from vargen.engine.backends.operations import REFERENCE, Operations
+from vargen.engine.backends.operations import REFERENCE
 from vargen.engine.backends.probe import HeldStack, Probe, relative_error
+from vargen.engine.backends.rehearsal import rehearse
 from vargen.engine.backends.torch import TorchBackend
 from vargen.engine.backends.triton.backend import TritonBackend
 from vargen.engine.backends.triton.forward import chunk_size
 from vargen.engine.backends.triton.operations import TritonOperations
 from vargen.engine.backends.triton.weights import centred, matrix_bits
-from vargen.engine.noise import Noise, SharedNoise
-from vargen.engine.sampler import Sampler
 from vargen.kernels.triton.matrices import pack
 from vargen.models.base import Stack
-from vargen.models.layout import Layout
-from vargen.utils.sampling import Sampling
 
 LAYERS = 2  # between them they run every kernel that a deeper core does
 # The error allowed: so many times what torch makes in the same type, plus a floor.
 MARGIN = 3
 FLOORS = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-SAMPLINGS = (
-    Sampling(guidance_scale=3),
-    Sampling(guidance_scale=2, temperature=0),
-    Sampling(guidance_scale=2, temperature=2, top_k=20),
-    Sampling(guidance_scale=1.5, temperature=0.8, top_k=50, top_p=0.7),
-)
 
 
 class KernelFault(Exception):
@@ -54,7 +46,7 @@ def load_checked(
 
     backend = TritonBackend(stack.core, weights(), device, dtype, bits)
     check_pass(short, device, dtype, bits)
-    check_sampler(device, stack.core.outputs)
+    check_operations(device, stack.core.outputs)
     return backend
 
 
@@ -88,20 +80,16 @@ def _rounded(name: str, weight: Tensor, bits: int, device: torch.device) -> Tens
     return matrix.unpacked().cpu()
 
 
-def check_sampler(device: torch.device, vocab: int, samplings: tuple = SAMPLINGS) -> None:
-    """Raise `KernelFault` unless the fused sampler draws what torch does on the CPU."""
-    lanes = len(samplings)
-    raw = torch.randn(lanes, 2, 2, vocab, generator=torch.Generator().manual_seed(0))
-
-    def draw(operations: Operations, device: torch.device) -> Tensor:
-        sampler = Sampler(vocab, Layout(1, 2), lanes, samplings[0], device)
-        noise = Noise(torch.zeros(lanes, dtype=torch.int64, device=device), vocab)
-        for lane, sampling in enumerate(samplings):
-            sampler.configure(lane, sampling)
-            noise.seed(lane, lane)
-        positions = torch.arange(2, device=device).expand(lanes, -1)
-        scores = operations.sample(sampler, raw.to(device), positions)
-        return scores.pick(SharedNoise(noise, positions)).cpu()
-
-    if not draw(TritonOperations(), device).equal(draw(REFERENCE, torch.device("cpu"))):
-        raise KernelFault("its sampler draws other tokens than torch does")
+def check_operations(device: torch.device, vocab: int) -> None:
+    """Raise `KernelFault` unless the rest of a step does what torch does on the CPU."""
+    ours = rehearse(TritonOperations(), device, vocab)
+    theirs = rehearse(REFERENCE, torch.device("cpu"), vocab)
+    for (name, found), (_, expected) in zip(ours, theirs, strict=True):
+        for one, other in zip(found, expected, strict=True):
+            close = (
+                partial(torch.allclose, rtol=1e-3, atol=1e-5)
+                if one.is_floating_point()
+                else torch.equal
+            )
+            if not close(one.cpu(), other):
+                raise KernelFault(f"its operation {name} gives other results than torch does")
