@@ -5,16 +5,20 @@ import runpy
 from collections import Counter
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import oracle
 import pytest
 import torch
 from drafter_kit import name_the_drafters
 from scipy.stats import chi2
+from torch.utils._pytree import tree_map_only
 from toy import Toy, toy_pipeline
 
 from vargen.acceleration import registry
 from vargen.acceleration.proposers.jacobi import JacobiProposer
+from vargen.engine.backends.cpu.operations import CpuOperations
+from vargen.engine.backends.operations import Operations
 from vargen.engine.step import Engine, Setup
 from vargen.engine.teacher import teacher_forced
 from vargen.utils.sampling import Sampling
@@ -155,6 +159,56 @@ def test_the_same_test_catches_a_stale_q(monkeypatch):
     pipe._idle.clear()  # or a recorded step would stand in for the faulty one
     assert 0 < p_value(pipe, MAXIMAL, FILTERS, expected) < 1e-9
     pipe._idle.clear()
+
+
+@pytest.fixture(
+    params=["c", pytest.param("triton", marks=[pytest.mark.cuda] * torch.cuda.is_available())]
+)
+def fused_verify(request, monkeypatch):
+    """A kernel's `verify` in the C back end's step, which alone is fast enough for so many images.
+
+    Gives the number of its calls, and a factor on the q that it is shown.
+    """
+    verify, device = CpuOperations.verify, "cpu"
+    if request.param == "triton":
+        from triton_kit import DEVICE as device
+
+        from vargen.engine.backends.triton.operations import TritonOperations
+
+        verify = TritonOperations.verify
+        monkeypatch.setattr(CpuOperations, "whole_step", Operations.whole_step)
+    watch = SimpleNamespace(calls=0, factor=1)
+
+    def moved(self, tested, *arguments):
+        watch.calls += 1
+        if watch.factor != 1:
+            tested = tested._replace(q=tested.q * watch.factor)
+        *tensors, noise = arguments
+        tensors = tree_map_only(torch.Tensor, lambda x: x.to(device), (tested, *tensors))
+        noise = SimpleNamespace(keys=noise.keys.to(device), steps=noise.steps.to(device))
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, verify(self, *tensors, noise))
+
+    monkeypatch.setattr(CpuOperations, "verify", moved)
+    monkeypatch.setattr(Operations, "verify", None)  # so that torch's cannot stand in
+    plain()[0]._idle.clear()  # nor a recorded step
+    yield watch
+    plain()[0]._idle.clear()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on masked values
+@pytest.mark.parametrize(
+    ("method", "factor"),
+    [
+        ("sjd:window=4", 1),
+        pytest.param("mc-sjd:window=9,branches=3,depth=2", 1, marks=pytest.mark.slow),
+        pytest.param("sjd:window=4", 0.7, marks=pytest.mark.slow),
+    ],
+)
+def test_a_fused_verify_is_lossless_and_a_bias_would_show(fused_verify, method, factor):
+    fused_verify.factor, (pipe, expected) = factor, plain()
+    found = p_value(pipe, method, FILTERS, expected)
+    assert fused_verify.calls
+    assert found > ALARM if factor == 1 else 0 < found < 1e-6
 
 
 @pytest.mark.parametrize("method", oracle.LOSSY)
