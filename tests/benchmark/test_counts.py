@@ -17,9 +17,16 @@ from vargen.benchmark.speed.counts import Weightless, count_records, count_step
 def test_a_step_at_the_xl_shape_is_within_its_budget(vargen):
     options = ["--model", "llamagen-xl-t2i-512", "--random-weights", "--batch", 32]
     rows = [json.loads(line) for line in vargen("speed", *options, "--counts", "--json").lines]
-    assert [(row["batch"], row["window"]) for row in rows] == [(1, 1), (1, 32), (32, 1)]
+    keys = ("method", "batch", "window", "launches_around_pass")
+    assert [[row[key] for key in keys] for row in rows] == [
+        ["ar", 1, 1, 7],
+        ["exact", 1, 32, 11],
+        ["sjd", 1, 32, 12],
+        ["mc-sjd", 1, 32, 12],
+        ["ar", 32, 1, 7],
+    ]
     for row in rows:
-        assert 36 * row["launches_per_layer"] < row["launches"] <= 300
+        assert 36 * row["launches_per_layer"] < row["launches"] <= 240
         assert 1.5e9 < row["least_bytes"] < row["bytes"] < 1.15 * row["least_bytes"]
 
 
@@ -46,6 +53,6 @@ def test_no_layer_takes_more_than_eight_launches(design, launches):
 def test_other_families_are_counted(family, tmp_path):
     path, options = save_family(family, tmp_path)
     pipe = VargenPipeline.from_pretrained(path, device="cpu", **options)
-    plain, wide = count_records(pipe, window=4, batch=1)
+    plain, wide, *_ = count_records(pipe, window=4, batch=1)
     assert plain["launches_per_layer"] <= 8
     assert plain["least_bytes"] < plain["bytes"] < wide["bytes"]

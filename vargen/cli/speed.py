@@ -217,7 +217,8 @@ def _count(pipe: VargenPipeline, plan: SpeedPlan, required: bool) -> list[Record
 def _print_counts(records: Sequence[Record]) -> None:
     rows = [
         (
-            *(row[key] for key in ("batch", "window", "launches", "launches_per_layer")),
+            *(row[key] for key in ("method", "batch", "window", "launches")),
+            *(row[f"launches_{part}"] for part in ("around_pass", "per_layer")),
             f"{row['bytes'] / 1e6:.1f}",
             f"{row['bytes'] / row['least_bytes']:.2f}x",
         )
@@ -225,7 +226,8 @@ def _print_counts(records: Sequence[Record]) -> None:
     ]
     if rows:
         show(f"\nA step on the triton back end at {records[0]['precision']}; counted, not timed:")
-        print_table(("Batch", "Window", "Launches", "A layer", "MB", "Of weights and cache"), rows)
+        launches = ("Launches", "Around the pass", "A layer")
+        print_table(("Method", "Batch", "Window", *launches, "MB", "Of weights and cache"), rows)
 
 
 def _print_steps(found: dict[str, list[Record]]) -> None:

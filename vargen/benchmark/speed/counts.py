@@ -21,12 +21,16 @@ from vargen.engine.step import Setup
 from vargen.kernels.triton.launch import Launch, observing
 from vargen.models.base import Model, Stack
 from vargen.pipeline import VargenPipeline
+from vargen.utils.arithmetic import LATEST
 from vargen.utils.lazy import Latest
 
 META = torch.device("meta")
 # Operations that launch nothing, though their schemas call no result a view.
 FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh")
 LOOKUPS = ("embedding", "index", "gather")  # they read only as much as they write
+# Of these, a kernel touches one entry for each of its rows.
+TABLES = ("codes", "learned_positions", "vectors", "condition_offsets", "draft_probs")
+SPECULATIVE = ("exact", "sjd", "mc-sjd")
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,14 @@ class Counts:
 
     Attributes:
         launches: Triton's kernels, plus torch's operations at one each.
+        launches_around_pass: Those before the forward pass and after its head.
         launches_per_layer: Those from one layer's first product to the next one's.
         bytes: What each launch reads and writes. What its programs share counts once.
         least_bytes: The weights and the written cache.
     """
 
     launches: int
+    launches_around_pass: int
     launches_per_layer: int
     bytes: int
     least_bytes: int
@@ -52,7 +58,7 @@ class Weightless(LoadedModel):
     def __init__(self, model: Model, precision: str) -> None:
         self.model, self.device, self.precision = model, META, precision
         self.backend_name = self.asked_backend = "triton"
-        self.execution, self._embedder = Execution(), Latest()
+        self.execution, self._embedder, self.arithmetic = Execution(), Latest(), LATEST
 
     def load(self, stack: Stack) -> Backend:
         types = triton_types(self.precision, META, self.model)
@@ -78,7 +84,11 @@ class _Tally(TorchDispatchMode):
     def kernel(self, launch: Launch) -> None:
         self.names.append(launch.name)
         given = launch.arguments
-        sizes = {key: float(_size(value)) for key, value in given.items()}
+        once = {id(value): key for key, value in given.items()}.values()
+        sizes = {key: float(_size(given[key])) for key in once}
+        for key in sizes.keys() & TABLES:
+            if (table := given[key]) is not None:
+                sizes[key] = given["rows"] * table.shape[-1] * table.itemsize
         if "order" in given:  # a list is only as long as what its token sees
             sizes["order"] *= min(1, self.context / given["capacity"])
         if "partials" in given:
@@ -107,19 +117,21 @@ def count_step(network: Weightless, method: Method, batch: int, prompt_length: i
     cache, backend = decoder.engine.cache.tensor, network.backend
     assert isinstance(backend, TritonBackend)
     least = backend.weights.nbytes + cache.nbytes // cache.shape[-2] * tally.context
-    return Counts(len(tally.names), per_layer, tally.bytes, least)
+    around = tally.names.index("list_slots") + tally.names[::-1].index("project")
+    return Counts(len(tally.names), around, per_layer, tally.bytes, least)
 
 
 def count_records(pipe: VargenPipeline, window: int, batch: int) -> Iterator[dict[str, Any]]:
-    """For `ar`, a window and a batch; none for the kinds of model whose steps all differ."""
+    """For `ar`, windows and a batch; none for the kinds of model whose steps all differ."""
     model, methods = pipe.model, method_names(pipe.model)
     if model.kind not in ("raster", "split"):
         return
     precision = model.gpu_precision if pipe.backend == "c" else pipe.precision
     network = Weightless(model, precision)
     length = model.condition(model.examples[0], None, model.layout()).length
-    shapes = [(1, 1), (1, window if "exact" in methods else 1), (batch, 1)]
-    for lanes, inputs in dict.fromkeys(shapes):
-        method = parse_method("ar" if inputs == 1 else f"exact:window={inputs}")
-        case = {"backend": "triton", "precision": precision, "batch": lanes, "window": inputs}
+    wide = [(name, 1, window) for name in SPECULATIVE if name in methods and window > 1]
+    for name, lanes, inputs in dict.fromkeys([("ar", 1, 1), *wide, ("ar", batch, 1)]):
+        method = parse_method(name if inputs == 1 else f"{name}:window={inputs}")
+        case: dict[str, Any] = {"backend": "triton", "precision": precision, "method": name}
+        case |= {"batch": lanes, "window": inputs}
         yield {"kind": "counts", **case, **vars(count_step(network, method, lanes, length))}
