@@ -94,7 +94,7 @@ def edit_config(folder, change):
 def assert_every_method_runs(pipe, prompts, **size):
     """Each fills the grid; those that promise plain sampling's distribution agree when greedy."""
     options = {"seed": 0, "batch_size": len(prompts), "output_type": "tokens", **size}
-    plain, greedy = (pipe(prompts, method="ar", temperature=t, **options).tokens for t in (1, 0))
+    plain, greedy = (pipe(prompts, method="ar", temperature=t, **options).tokens for t in (None, 0))
     for name in ready_methods(pipe.model):
         tokens, guarantee = (
             pipe(prompts, method=name, **options).tokens,

@@ -23,6 +23,7 @@ from vargen.models.base import Model
 from vargen.models.conditioning.class_names import read_class_names
 from vargen.models.inputs import ModelInputs
 from vargen.models.loading import load_model
+from vargen.png import Settings
 from vargen.runtime import requests as request
 from vargen.runtime.best_of import Scorer
 from vargen.runtime.call import Arguments, Call
@@ -337,6 +338,8 @@ class VargenPipeline:
         guidance_power: float | None = None,
         second_guidance_scale: float | None = None,
         second_temperature: float | None = None,
+        decoder_steps: int | None = None,
+        decoder_guidance_scale: float | None = None,
         height: int | None = None,
         width: int | None = None,
         prompt_embeds: Tensor | None = None,
@@ -370,6 +373,7 @@ class VargenPipeline:
             seed: Image i uses `seed + i`, or the i-th of a list. By default one is drawn.
             guidance_scale to second_temperature: See `Sampling`. The defaults are the model's.
                 Each may be a list, with a value for each prompt.
+            decoder_steps, decoder_guidance_scale: Likewise, for GLM-Image's diffusion decoder.
             prompt_embeds: A text encoder's output, [prompts, tokens, features], in place of text.
             generator: Supplies the seed, as in diffusers.
             image, mask_image: Redraw the part of an image where the mask is white. A raster model
@@ -451,8 +455,13 @@ class VargenPipeline:
         with self.network.computing():
             return self.model.encode_inputs(given, self.device)
 
-    def decode(self, tokens: Tensor, output_type: str = "pil") -> Any:
-        """Pixels for int64 `tokens` [images, rows, columns], or [images, tokens] for scales.
+    def decode(
+        self, tokens: Tensor, output_type: str = "pil", settings: Sequence[Settings] | None = None
+    ) -> Any:
+        """Pixels for int64 `tokens` [images, rows, columns], or [images, tokens] for several grids.
+
+        Args:
+            settings: Each image's, as a call returns them. Only GLM-Image's decoder needs them.
 
         Returns:
             PIL images, or floats in [0, 1]: [images, H, W, 3] (`np`) or [images, 3, H, W] (`pt`).
@@ -460,7 +469,11 @@ class VargenPipeline:
         """
         check_output_type(output_type, ("pil", "np", "pt"))
         tokens = self.model.check_tokens(torch.as_tensor(tokens, device="cpu"))
-        return stack_images([self._pixels(grid, output_type) for grid in tokens])
+        each: Any = [None] * len(tokens) if settings is None else settings
+        if not isinstance(each, Sequence) or len(each) != len(tokens):
+            raise VargenError(f"settings must be a list with one for each of {len(tokens)} images.")
+        pairs = zip(tokens, each, strict=True)
+        return stack_images([self._pixels(grid, output_type, own) for grid, own in pairs])
 
     def _place(
         self, device: torch.device, precision: str, backend: str, arithmetic: int | None = None
@@ -471,10 +484,10 @@ class VargenPipeline:
         self.network.execution = Execution.choose(device, self._compile, self._cuda_graphs)
         self._idle = IdleSteppers()  # here, as on the network it would form a reference cycle
 
-    def _pixels(self, grid: Tensor, output_type: str) -> Any:
+    def _pixels(self, grid: Tensor, output_type: str, settings: Settings | None) -> Any:
         """One image at a time: memory stays flat, and pixels do not depend on the batch."""
         with torch.no_grad(), self.network.computing():
-            pixels = self.model.tokenizer.to(self.device).decode(grid[None].to(self.device))[0]
+            pixels = self.model.decode(grid, self.device, settings)
         return convert_pixels(pixels, output_type, self.model.truncates_pixels)
 
     def _call_back(self, callback: StepCallback, progress: Progress) -> None:

@@ -79,6 +79,8 @@ class Settings:
     mask_box: list[int] | None = None
     keep_original: bool | None = None
     scale: int | None = None
+    decoder_steps: int | None = None
+    decoder_guidance_scale: float | None = None
 
     def record(self) -> dict[str, Any]:
         """As stored: JSON-ready, with the format's version and without what is unset."""

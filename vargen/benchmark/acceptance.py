@@ -6,14 +6,16 @@ one replaces a rejected draft, unless the drafts had run out.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 
 from vargen.metrics import Estimate, flatten
 
+Grids = Sequence[Sequence[int]]  # the rows and columns of each
 FIELDS = (
     "acceptance_rate",
     "acceptance_rate_error",
@@ -28,7 +30,7 @@ FIELDS = (
 
 @dataclass(frozen=True)
 class Trials:
-    """What became of one image's drafts. Each is [rows, columns].
+    """What became of one image's drafts. Each is [rows, columns], or [tokens] for several grids.
 
     Attributes:
         depth: Each token's place in its run, from 1; 0 for what the prefill settled.
@@ -45,13 +47,18 @@ class Trials:
         return self.depth[(self.depth > 0) & ~self.accepted]
 
 
-def trials(settled: np.ndarray, max_depth: int, by_row: bool = False) -> Trials:
+def trials(settled: np.ndarray, max_depth: int, by_row: bool = False, grids: Grids = ()) -> Trials:
     """From the step that settled each cell, int [rows, columns].
 
     Args:
         max_depth: The most drafts in a row that a step could accept.
         by_row: Whether each row has drafts of its own, which never pass the row above.
+        grids: Those that `settled` [tokens] runs through, if there are several.
     """
+    if by_row and grids:
+        parts = np.split(settled, np.cumsum(np.prod(grids, axis=1))[:-1])
+        each = [astuple(trials(x, max_depth, by_row)) for x in map(np.reshape, parts, grids)]
+        return Trials(*(np.concatenate(field, axis=None) for field in zip(*each, strict=True)))
     lines = settled if by_row else settled.reshape(1, -1)
     place, apart = np.arange(lines.shape[1]), np.diff(lines) != 0
     starts = np.pad(apart, ((0, 0), (1, 0)), constant_values=True)
@@ -66,8 +73,8 @@ def trials(settled: np.ndarray, max_depth: int, by_row: bool = False) -> Trials:
     return Trials(*(part.reshape(settled.shape) for part in (depth, tested, accepted)))
 
 
-def summarise(images: Iterable[Trials], groups: np.ndarray) -> dict[str, Any]:
-    """`FIELDS` for a set of images; `groups` [images] numbers their prompts."""
+def summarise(images: Iterable[Trials], groups: np.ndarray, grids: Grids = ()) -> dict[str, Any]:
+    """`FIELDS` for images, whose prompts `groups` [images] numbers. The map is the last grid's."""
     totals = []
     maps: Any = 0
     by_depth: Any = 0
@@ -82,6 +89,8 @@ def summarise(images: Iterable[Trials], groups: np.ndarray) -> dict[str, Any]:
     accepted, tested, tokens, runs = map(Estimate.mean_of, np.array(totals).T)
     if not tested.value:
         return dict.fromkeys(FIELDS)
+    if grids:
+        maps = maps[:, -math.prod(grids[-1]) :].reshape(2, *grids[-1])
     passed, tried, histogram = (np.trim_zeros(counts, "b") for counts in by_depth)
     passed = np.pad(passed, (0, len(tried) - len(passed)))
     rates = {"acceptance_rate": accepted.over(tested), "accepted_length": tokens.over(runs)}

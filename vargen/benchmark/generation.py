@@ -62,6 +62,7 @@ class Generation:
         sampling = sampling.updated(**{key: options.get(key) for key in vars(sampling)})
         # One matrix names the weights in any file format; `weight_files` notices any other change.
         matrix = next(weight for _, weight in pipe.model.core_weights() if weight.ndim == 2)
+        grids = [list(grid.shape) for _, grid in self.layout.grids]
         execution, usual = pipe.network.execution, Execution.choose(pipe.device)
         return {
             "model": pipe.model.name,
@@ -85,6 +86,7 @@ class Generation:
             "sampling": {key: x for key, x in vars(sampling).items() if x is not None},
             "negative_prompt": options.get("negative_prompt"),
             "grid": [self.layout.rows, self.layout.columns],
+            **({"grids": grids} if len(grids) > 1 else {}),
             "size": self.plan.size,
             "seed": self.plan.seed,
             "num_images": len(self.prompts),
@@ -147,7 +149,8 @@ class Generation:
             return True
         (held,), (now,) = store.records([index]), self._stream(variant, [index], store.seed, 1)
         tokens = torch.tensor(held["tokens"])
-        decoded = dataclasses.replace(now, tokens=tokens, image=self.pipe.decode(tokens[None])[0])
+        (image,) = self.pipe.decode(tokens[None], settings=[now.settings])
+        decoded = dataclasses.replace(now, tokens=tokens, image=image)
         with Image.open(store.image(index)) as stored:
             gap = np.abs(np.asarray(self._picture(decoded), float) - np.asarray(stored)).mean()
         if gap > PIXEL_TOLERANCE:
@@ -241,7 +244,7 @@ class Generation:
         # Before clamping and without antialiasing, as LlamaGen's published figures were made.
         model, device = self.pipe.model, self.pipe.device
         with self.pipe.network.computing():
-            pixels = model.tokenizer.to(device).decode(result.tokens[None].to(device)).float()
+            pixels = model.decode(result.tokens, device, result.settings)[None].float()
         pixels = F.interpolate(pixels, size=self.plan.size, mode="bicubic")
         return convert_pixels(pixels[0], "pil", model.truncates_pixels)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
@@ -13,10 +13,9 @@ from vargen.acceleration import Method, parse_method
 from vargen.models.base import Model
 from vargen.models.layout import Layout
 from vargen.utils.errors import VargenError, quoted
-from vargen.utils.sampling import Sampling
+from vargen.utils.sampling import SAMPLING_KEYS, check_setting
 
 MAX_METHODS = 100
-SAMPLING_KEYS = tuple(one.name for one in fields(Sampling))
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ def _sampling_value(key: str, text: str) -> Any:
     with suppress(ValueError):  # what stays text is refused below
         value = float(text)
         value = int(text)
-    return getattr(Sampling(guidance_scale=2).updated(**{key: value}), key)
+    return check_setting(key, value)
 
 
 def _leaves_open(method: Method, key: str, model: Model | None, unsure: bool) -> bool:

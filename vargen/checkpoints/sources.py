@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vargen.checkpoints.access import DEFAULT_ACCESS, Access
 from vargen.checkpoints.checkpoint import WEIGHT_SUFFIXES, configured_weights
+from vargen.checkpoints.shards import shard_names
 from vargen.utils.errors import VargenError, quoted
 from vargen.utils.files import user_path
 
@@ -70,6 +71,18 @@ class Folder:
         name = configured_weights(self.file("config.json"))
         top = hub.download_weights(self.place, ["config.json"], prefixes, self.access, name)
         return self._noted("config.json", top).parent
+
+    def component(self, name: str, stem: str) -> Path:
+        """A network's folder in a diffusers pipeline, with its config.json and its safetensors."""
+        config, weights = f"{name}/config.json", f"{name}/{stem}.safetensors"
+        self.file(config)
+        index = None if self.at_hand(weights) else self.optional(f"{weights}.index.json")
+        files = [f"{name}/{shard}" for shard in shard_names(index)] if index else [weights]
+        if isinstance(self.place, str):
+            from vargen.checkpoints import hub
+
+            hub.download(self.place, *files, access=self.access)  # together, to tell their size
+        return [self.file(one) for one in files][-1].parent
 
     def _names(self, name: str) -> list[str]:
         return [f"{self.subfolder}/{name}", name] if self.subfolder and "/" not in name else [name]

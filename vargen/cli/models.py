@@ -132,6 +132,7 @@ def _print_memory(memory: dict[str, dict[str, int]], family: str, prompts: str) 
     print_table(("Precision", "Memory", "Weights", f"Cache, for each {one} in a batch"), rows)
     rest = BESIDE.get(family, "1.1 to 1.6 GB")
     encoder = ", and 4.9 GB for T5" * ((family, prompts) == ("llamagen", "text"))
+    encoder += ", and about 15 GB for the diffusion decoder" * (family == "glm-image")
     show(f"These are computed. Add {rest} for torch, embeddings and the tokenizer{encoder}.")
 
 

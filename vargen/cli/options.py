@@ -98,6 +98,10 @@ SAMPLING: dict[str, Any] = {
     "second_temperature": Annotated[
         float | None, _sampling(help="For Open-MAGVIT2's second sub-token.")
     ],
+    "decoder_steps": Annotated[int | None, _sampling(help="For GLM-Image's diffusion decoder.")],
+    "decoder_guidance_scale": Annotated[
+        float | None, _sampling(help="For GLM-Image's diffusion decoder.")
+    ],
     "negative_prompt": Annotated[str | None, _sampling(help="What guidance steers away from.")],
     "height": Annotated[int | None, _sampling(help="Pixels, for models that draw several sizes.")],
     "width": Annotated[int | None, _sampling(help="Pixels, for models that draw several sizes.")],

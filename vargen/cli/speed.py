@@ -271,15 +271,15 @@ def _print_images(images: list[Record]) -> None:
 
 
 def _print_rest(found: dict[str, list[Record]]) -> None:
-    floor, decoder, load, memory = (
-        found[kind][0] for kind in ("floor", "decoder", "load", "memory")
-    )
-    decoding = f"{decoder['seconds']:.3f} s an image"
-    if plain := decoder["plain_seconds"]:
-        decoding += (
-            f", {plain / decoder['seconds']:.2f}x as fast as plain fp32 convolutions, "
-            f"PSNR {decoder['psnr']:.0f} dB"
-        )
+    floor, load, memory = (found[kind][0] for kind in ("floor", "load", "memory"))
+    decoding = "a diffusion model, which these times and the peak memory leave out"
+    for decoder in found.get("decoder", ()):
+        decoding = f"{decoder['seconds']:.3f} s an image"
+        if plain := decoder["plain_seconds"]:
+            decoding += (
+                f", {plain / decoder['seconds']:.2f}x as fast as plain fp32 convolutions, "
+                f"PSNR {decoder['psnr']:.0f} dB"
+            )
     print(f"Decoder: {decoding}")
     print(
         f"Limits: memory {floor['bandwidth'] / 1e9:.1f} GB/s, {floor['arithmetic'] / 1e9:.0f} GOP/s"

@@ -135,8 +135,9 @@ class Drawing:
             frame, future = self._frames[preview.index], self.futures[preview.index]
         pipe, now = self.request.pipe, self._budget.now()
         seconds = now - self._began.setdefault(preview.index, now)
-        decode = partial(cells.preview, pipe, preview.tokens, preview.settled)
-        image = self._budget.decode(self.request.model, future, decode) or frame.image
+        decode, image = partial(cells.preview, pipe, preview.tokens, preview.settled), frame.image
+        if pipe.model.decodes_tokens_alone:
+            image = self._budget.decode(self.request.model, future, decode) or image
         chart = cells.order_map(pipe.model.layout().to_map(preview.settled), preview.steps)
         self._set(
             preview.index, Frame(frame.seed, image, chart, preview.share, preview.steps, seconds)

@@ -26,11 +26,12 @@ from vargen.models.inputs import (
 from vargen.models.layout import Layout
 from vargen.models.transformer.core import CoreConfig
 from vargen.models.transformer.rotary import no_rotations
+from vargen.png import Settings
 from vargen.tokenizers.base import ImageTokenizer
 from vargen.utils.errors import VargenError
 from vargen.utils.lazy import lazy
 from vargen.utils.limits import MAX_SCALE
-from vargen.utils.sampling import Sampling
+from vargen.utils.sampling import SAMPLING_KEYS, Sampling
 from vargen.utils.torch_settings import own_settings
 
 # Text, a class name or id, or a text encoder's output without its padding, [tokens, features].
@@ -165,6 +166,7 @@ class Model(Stack):
         several_sizes: Whether `layout` takes other sizes than that of `grid`.
         reads_prompts: If not, each image or video that it is given stands for a prompt.
         keeps_tokens: Whether it can draw around given tokens, and so redraw a part of an image.
+        decodes_tokens_alone: If not, `decode` needs the settings, and is too slow for previews.
         has_probabilities: Whether those of its tokens are known.
         second_settings: The `second_` fields of `Sampling` that it reads.
         tokenizer_design: If set, a tokenizer must have this `design` or none, and fit exactly.
@@ -185,6 +187,7 @@ class Model(Stack):
     several_sizes: bool = False
     reads_prompts: bool = True
     keeps_tokens: bool = True
+    decodes_tokens_alone: bool = True
     has_probabilities: bool = True
     second_settings: tuple[str, ...] = ()
     tokenizer_design: str = ""
@@ -227,6 +230,7 @@ class Model(Stack):
     def choose_sampling(self, **changes: float | None) -> Sampling:
         """Its defaults with the changes that are not None. Refuses one that it ignores."""
         unread = {"second_guidance_scale", "second_temperature"} - {*self.second_settings}
+        unread |= {*SAMPLING_KEYS} - vars(self.defaults).keys()
         if self.defaults.guidance_power is None:
             unread.add("guidance_power")
         for key, value in changes.items():
@@ -334,6 +338,14 @@ class Model(Stack):
         """The image tokenizer, read on first use. Assign to it to use another."""
         with own_settings():
             return self.load_tokenizer().eval().requires_grad_(False)
+
+    def fetch_decoder(self) -> None:
+        """Get the files that `decode` needs."""
+        _ = self.tokenizer
+
+    def decode(self, tokens: Tensor, device: torch.device, settings: Settings | None) -> Tensor:
+        """One image's tokens, [*layout.shape] -> float [3, H, W], nominally in [-1, 1]."""
+        return self.tokenizer.to(device).decode(tokens[None].to(device))[0]
 
     def layout(self, height: int | None = None, width: int | None = None) -> Layout:
         """The layout of a picture of that size in pixels. Refuses a size that it cannot draw."""

@@ -144,6 +144,24 @@ register_family(
     )
 )
 
+GLM_COMPONENT = "vision_language_encoder"
+_GLM = (
+    Licence("MIT", "https://huggingface.co/zai-org/GLM-Image"),
+    "zai-org/GLM-Image",
+    None,
+    Shape(40, 4096, 32, 2, 13696),
+)
+register_family(
+    Family(
+        "GLM-Image",
+        [Entry("glm-image", "glm-image", "text", 1024, 8_914_788_352, 35_000_000_000, *_GLM)],
+        model_types=("glm_image",),
+        open_folder="vargen.models.families.glm_image:open_folder",
+        twin="vargen.models.families.glm_image:twin",
+        config=f"{GLM_COMPONENT}/config.json",
+    )
+)
+
 _LUMINA = Licence("Chameleon, research only", "https://github.com/facebookresearch/chameleon")
 _LUMINA_2 = Licence("Apache-2.0", "https://github.com/Alpha-VLLM/Lumina-mGPT-2.0")
 _LUMINA_VQS = {

@@ -86,6 +86,7 @@ class Family:
         open_file: `(Origin, Checkpoint) -> Model`, for such a file.
         model_types: The values of `model_type` in the config.json of its folders.
         open_folder: `(Origin, Settings) -> Model`, for such a folder.
+        config: Where that config.json lies in them.
         layouts: Like `keys`, for each way in which such a folder's weights may be named. They find
             the generator in a trainer's file.
         companions: The files that such weights need beside them, apart from config.json.
@@ -109,6 +110,7 @@ class Family:
     reads_text_encoder: bool = False
     layouts: tuple[tuple[str, ...], ...] = ()
     companions: tuple[str, ...] = ()
+    config: str = "config.json"
 
 
 FAMILIES: dict[str, Family] = {}

@@ -81,7 +81,7 @@ def load_model(
     model.opened_with = {"size": size, "heads": heads, "ema": ema}
     model.opened_with |= {"classes": names}  # unless they came from a path
     model.opened_with |= {key: str(x) for key, x in named.items() if isinstance(x, str | Path)}
-    model.opened_with |= {"revision": folder.commit(file or CONFIG)}
+    model.opened_with |= {"revision": folder.commit(file or recognition.config_name(folder, entry))}
     model.access = replace(access, revision=None)
     return adapted(model, adapter) if adapter else model
 
@@ -105,7 +105,7 @@ def _open(
 ) -> Model:
     """A file's keys tell its family. If they do not, or no file is named, config.json does."""
     folder, name = origin.folder, origin.name
-    fresh = origin.entry is None and not folder.at_hand(origin.file or CONFIG)
+    fresh = origin.entry is None and not recognition.is_at_hand(folder, origin.file)
     file = open_checkpoint(folder.file(origin.file)) if origin.file else None
     by_keys = file and recognition.file_family(file)
     if not by_keys:
@@ -113,8 +113,9 @@ def _open(
         options["ema"] = None if file else ema or None
         for option in (key for key, value in options.items() if value is not None):
             raise VargenError(f"{option} is for checkpoint files only, not {name}. Omit it.")
+    config_name = CONFIG if file else recognition.config_name(folder, origin.entry)
     family: Family = by_keys or (
-        recognition.folder_family(folder, name)
+        recognition.folder_family(folder.file(config_name), name)
         if file is None
         else recognition.family_beside(file, folder, name)
     )
@@ -134,7 +135,7 @@ def _open(
             if entry.file == origin.file and entry.shape and entry.shape.width == model.core.width:
                 _check_published(entry, origin)
     else:
-        config = folder.file(CONFIG)
+        config = folder.file(config_name)
         model = call(family.open_folder, origin, Settings(read_json(config), str(config)))
     model.source_files = model.weight_files or (file.files if file else ())
     _check_options(origin, model, model.core.heads)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from vargen.checkpoints.access import Access
@@ -13,7 +14,7 @@ from vargen.checkpoints.places import find_places
 from vargen.checkpoints.shards import index_of
 from vargen.checkpoints.sources import Folder, locate
 from vargen.models.catalog import BUNDLED
-from vargen.models.family import CATALOG, FAMILIES, TOKENIZERS, Entry, Family, find_entry
+from vargen.models.family import CATALOG, FAMILIES, TOKENIZERS, Entry, Family, family_of, find_entry
 from vargen.models.unpacking import LORA, generator_places
 from vargen.tokenizers.loading import tokenizer_places
 from vargen.utils.errors import VargenError, VargenWarning, quoted, unknown
@@ -32,7 +33,24 @@ def named_entry(source: str | Path) -> Entry | None:
 
 
 def _holds_model(path: Path) -> bool:
-    return path.is_file() or (path / CONFIG).exists() or bool(weight_files(path))
+    return path.is_file() or any(map(Folder(path).at_hand, _configs())) or bool(weight_files(path))
+
+
+def _configs() -> list[str]:
+    return list(dict.fromkeys(family.config for family in FAMILIES.values()))
+
+
+def config_name(folder: Folder, entry: Entry | None) -> str:
+    """The file that describes a folder's model. In a diffusers pipeline it is a component's."""
+    if entry is not None:
+        return family_of(entry).config
+    found = chain(filter(folder.at_hand, _configs()), filter(folder.optional, _configs()))
+    return next(found, CONFIG)
+
+
+def is_at_hand(folder: Folder, file: str) -> bool:
+    """Whether that file, or else the folder's configuration, needs no download."""
+    return any(map(folder.at_hand, [file] if file else _configs()))
 
 
 def find(source: str | Path, entry: Entry | None, access: Access) -> tuple[Folder, str]:
@@ -57,7 +75,7 @@ def find(source: str | Path, entry: Entry | None, access: Access) -> tuple[Folde
         return folder, "" if file == CONFIG else file or ""
     if file:  # a shard stands for its whole checkpoint
         return folder, index_of(folder.place / file).name
-    if folder.at_hand(CONFIG):
+    if is_at_hand(folder, ""):
         if folder.at_hand(ADAPTER_CONFIG) and not weight_files(folder.place):
             raise _only_an_adapter(text)
         return folder, ""
@@ -97,9 +115,9 @@ def file_family(file: Checkpoint) -> Family | None:
     return max(fitting, key=lambda family: len(family.keys), default=None)
 
 
-def folder_family(folder: Folder, name: str) -> Family:
+def folder_family(config: Path, name: str) -> Family:
     """The family that a folder's config.json names."""
-    model_type = str(read_json(folder.file(CONFIG)).get("model_type") or "")
+    model_type = str(read_json(config).get("model_type") or "")
     if family := _with_model_type(model_type):
         return family
     if not model_type:

@@ -67,9 +67,9 @@ def stored_network(
     for name, module in list(network.named_modules()):
         if name.endswith("rotary_emb"):  # its buffers are in no file
             network.set_submodule(name, type(module)(module.config))
-    keys = {name: str(stored_key(name)) for name in network.state_dict()}
+    keys = {name: stored_key(name) or "" for name in network.state_dict()}  # "" is never run
     vectors = {
-        name: checkpoint[keys[name]].float() if x.ndim == 1 else torch.empty_like(x)
+        name: checkpoint[keys[name]].float() if x.ndim == 1 and keys[name] else torch.empty_like(x)
         for name, x in network.state_dict().items()
     }
     network.load_state_dict(vectors, assign=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -26,7 +26,7 @@ from vargen.runtime.outputs import Generated, check_output_type, convert_image
 from vargen.runtime.progress import Finished
 from vargen.utils.errors import VargenError, few_warnings, quoted, warn
 from vargen.utils.limits import MAX_BEST_OF
-from vargen.utils.sampling import Sampling, check_number
+from vargen.utils.sampling import SAMPLING_KEYS, Sampling, check_number
 
 T = TypeVar("T")
 
@@ -46,6 +46,8 @@ class Arguments(ModelInputs):
     guidance_power: Any = None
     second_guidance_scale: Any = None
     second_temperature: Any = None
+    decoder_steps: Any = None
+    decoder_guidance_scale: Any = None
     output_type: str = "pil"
     output_logprobs: bool = False
 
@@ -98,7 +100,7 @@ class Call:
                 "Give one, or one for each prompt."
             )
         self.count = request.count_images(images, self.best_of)
-        changes = {field.name: getattr(arguments, field.name) for field in fields(Sampling)}
+        changes = {key: getattr(arguments, key) for key in SAMPLING_KEYS}
         self.samplings = request.list_samplings(model, len(prompts), changes)
         negatives = request.list_negatives(arguments.negative_prompt, len(prompts))
         if any(text and not x.guided for text, x in zip(negatives, self.samplings, strict=True)):
@@ -114,7 +116,7 @@ class Call:
                 self._read_image_prompts(arguments.image_task)
         self.lengths = [max(one.length for one in each) for each in self.conditionings]
         if arguments.output_type != "tokens":
-            _ = model.tokenizer  # if it is missing, say so before the long part
+            model.fetch_decoder()  # if it is missing, say so before the long part
 
     def _read_image_prompts(self, task: str) -> None:
         given, model = self.arguments, self.loaded.network.model
@@ -162,10 +164,11 @@ class Call:
         """One image as `Generated.image` holds it."""
         if output_type == "tokens":
             return None
+        image = self.loaded.pixels(
+            tokens, "pil" if self.edits else output_type, self.settings(index)
+        )
         if self.edits:
-            pasted = self._own(self.edits, index).paste(self.loaded.pixels(tokens, "pil"))
-            return convert_image(pasted, output_type)
-        image = self.loaded.pixels(tokens, output_type)
+            return convert_image(self._own(self.edits, index).paste(image), output_type)
         if not self.top:
             return image
         if output_type == "pil":

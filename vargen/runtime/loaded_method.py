@@ -17,6 +17,7 @@ from vargen.engine.step import Setup
 from vargen.models.base import Model
 from vargen.models.layout import Layout
 from vargen.models.loading import load_model
+from vargen.png import Settings
 from vargen.runtime import requests as request
 from vargen.runtime.drafts import draft_stamp, load_drafter
 from vargen.runtime.loop import Loop
@@ -32,7 +33,7 @@ class LoadedMethod:
 
     Attributes:
         source: The model's name and the options that opened it, as images record them.
-        pixels: Decodes one image's tokens to an output type.
+        pixels: Decodes one image's tokens to an output type, given the settings that drew it.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class LoadedMethod:
         network: LoadedModel,
         method: str | Method | None,
         source: Mapping[str, Any],
-        pixels: Callable[[Tensor, str], Any],
+        pixels: Callable[[Tensor, str, Settings], Any],
         idle: IdleSteppers,
     ) -> None:
         self.network, self.source, self.pixels, self.idle = network, dict(source), pixels, idle

@@ -21,7 +21,10 @@ from vargen.utils.sampling import Sampling, check_number
 DEFAULT_BATCH = {"cpu": 8, "mps": 8}
 GPU_BATCH = 32
 PREFIX_BUCKET = 64
-_STEPS = "The steps follow from the image's size and the method. See `vargen methods`."
+_STEPS = (
+    "The steps follow from the image's size and the method. See `vargen methods`. Those of "
+    "GLM-Image's decoder are decoder_steps."
+)
 # For arguments that diffusers and transformers have taught people.
 INSTEAD = {
     "num_inference_steps": _STEPS,

@@ -45,9 +45,8 @@ class PendingRequest:
         self._inbox: asyncio.Queue[Partial | int] = asyncio.Queue()
         self._previewed = [0] * request.images
         interval = 0 if request.pipe.device.type == "cpu" else GPU_WATCH_SECONDS
-        self.submission = service.worker.submit(
-            request, self._watch if previews else None, interval
-        )
+        watch = self._watch if previews and request.pipe.model.decodes_tokens_alone else None
+        self.submission = service.worker.submit(request, watch, interval)
         for index, future in enumerate(self.submission.results):
             future.add_done_callback(partial(_post, self._loop, self._inbox, index))
         self._listener = asyncio.create_task(self._listen(receive))

@@ -47,6 +47,8 @@ class Generation(BaseModel):
     guidance_power: float | None = None
     second_guidance_scale: float | None = None
     second_temperature: float | None = None
+    decoder_steps: int | None = None
+    decoder_guidance_scale: float | None = None
 
     @model_validator(mode="before")
     @classmethod

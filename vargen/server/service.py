@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
@@ -23,7 +23,7 @@ from vargen.serving.requests import Busy, ImageRequest, InvalidField, blaming
 from vargen.serving.served_model import ServedModel
 from vargen.serving.service import Service
 from vargen.utils.errors import quoted
-from vargen.utils.sampling import Sampling
+from vargen.utils.sampling import SAMPLING_KEYS
 
 MAX_RETRY_SECONDS = 120  # OpenAI's client ignores a longer wait
 MAX_LARGE = 2  # images decoded or encoded at once; each takes a core, and hundreds of megabytes
@@ -59,7 +59,7 @@ class ApiService(Service):
 
     def read(self, given: Generation, pastes: bool = False) -> tuple[ImageRequest, Size, Size]:
         """The request in these fields, the size that is drawn, and the size that is sent."""
-        sampling = {one.name: getattr(given, one.name, None) for one in fields(Sampling)}
+        sampling = {key: getattr(given, key, None) for key in SAMPLING_KEYS}
         seed, negative = None if given.seed == -1 else given.seed, given.negative_prompt
         request = self.check(
             given.prompt, given.model, [given.method], seed, given.n, negative, **sampling

@@ -9,6 +9,7 @@ from dataclasses import replace
 from vargen.acceleration import Method, default_method, parse_method
 from vargen.acceleration.registry import MAX_CHARACTERS, PROPOSERS, MethodType, Option
 from vargen.acceleration.rules.lantern import MAX_TABLE_ENTRIES
+from vargen.models.layout import ScaleLayout
 from vargen.pipeline import VargenPipeline
 from vargen.runtime.drafts import bundled_drafters
 from vargen.runtime.requests import check_drafter
@@ -62,8 +63,8 @@ class ServedModel:
         layout, codes = model.layout(), model.core.vocab_size
         ceilings["k"] = min(ceilings["k"], codes - 1, MAX_TABLE_ENTRIES // codes)
         if kind.name in ("ar", "locality", "code", "cspd") and "steps" in kind.options:
-            scales = len(layout.to_layers(layout.cell_positions()))
-            ceilings["steps"] = scales - 1 if scales > 1 else layout.rows * layout.columns
+            cells = layout.cell_positions().numel()
+            ceilings["steps"] = len(layout.sides) - 1 if isinstance(layout, ScaleLayout) else cells
         options = {key: kind.options[key] for key in kind.options_for(model)}
         for key, option in list(options.items()):
             if key in ceilings and option.limits:

@@ -17,7 +17,7 @@ from vargen.serving.requests import ImageRequest, InvalidField, blaming
 from vargen.serving.served_model import ServedModel
 from vargen.serving.worker import Worker
 from vargen.utils.errors import VargenError, quoted, unknown
-from vargen.utils.sampling import Sampling, check_number
+from vargen.utils.sampling import check_number, check_setting
 
 
 class Service:
@@ -100,7 +100,7 @@ class Service:
         options = {key: value for key, value in sampling.items() if value is not None}
         for key, value in options.items():
             with blaming(key):
-                Sampling(guidance_scale=2).updated(**{key: value})
+                check_setting(key, value)
         options["negative_prompt"] = negative if negative.strip() else None
         with blaming("n"):
             count = 1 if images is None else images

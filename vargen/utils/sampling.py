@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +11,7 @@ from vargen.utils.errors import VargenError, quoted
 
 MAX_GUIDANCE = 1000
 MAX_TEMPERATURE = 1000
+MAX_DECODER_STEPS = 200
 
 
 def check_number(name: str, value: Any, low: float, high: float, whole: bool = False) -> Any:
@@ -89,3 +90,26 @@ class Sampling:
     def updated(self, **changes: Any) -> Sampling:
         """A copy with the changes that are not None."""
         return replace(self, **{key: value for key, value in changes.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class DecoderSampling(Sampling):
+    """For a model whose codes a diffusion model paints. These two change the pixels alone."""
+
+    decoder_steps: int = 50
+    decoder_guidance_scale: float = 1.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        steps = check_number("decoder_steps", self.decoder_steps, 1, MAX_DECODER_STEPS, whole=True)
+        scale = check_number("decoder_guidance_scale", self.decoder_guidance_scale, 0, MAX_GUIDANCE)
+        object.__setattr__(self, "decoder_steps", steps)
+        object.__setattr__(self, "decoder_guidance_scale", scale)
+
+
+SAMPLING_KEYS = tuple(field.name for field in fields(DecoderSampling))
+
+
+def check_setting(key: str, value: Any) -> Any:
+    """One of `SAMPLING_KEYS` as a plain number, if any model could take it."""
+    return getattr(DecoderSampling(guidance_scale=2).updated(**{key: value}), key)

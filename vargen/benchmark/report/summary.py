@@ -96,7 +96,8 @@ def summarise(manifest: Manifest, baseline: str | None = None) -> Report:
     for own in results:
         peers = {r.entry.method: r for r in results if r.entry.sampling == own.entry.sampling}
         row = _names(own) | _costs(own, peers["ar"], peers[chosen], groups)
-        row |= _acceptance(own, groups) | _audit(own.stores[0], about.get("audit_images"))
+        row |= _acceptance(own, groups, manifest.settings.get("grids", ()))
+        row |= _audit(own.stores[0], about.get("audit_images"))
         row["lossy"] = _is_lossy(row)
         row |= {f"{key}{end}": None for key in _SCORES for end in ("", "_error")}
         rows.append(row | _quality(own, peers["ar"], peers[chosen], groups))
@@ -228,15 +229,15 @@ def _costs(own: _Results, plain: _Results, baseline: _Results, groups: np.ndarra
     )
 
 
-def _acceptance(own: _Results, groups: np.ndarray) -> Row:
+def _acceptance(own: _Results, groups: np.ndarray, grids: acceptance.Grids) -> Row:
     if not own.costs["draft_depth"].all():
         return dict.fromkeys(acceptance.FIELDS)
     # The decoder that has drafts in several rows at once has no one window.
     images = (
-        acceptance.trials(np.array(r["settled"]), r["draft_depth"], by_row=r["window"] is None)
+        acceptance.trials(np.array(r["settled"]), r["draft_depth"], r["window"] is None, grids)
         for r in own.records()
     )
-    return acceptance.summarise(images, np.tile(groups, len(own.stores)))
+    return acceptance.summarise(images, np.tile(groups, len(own.stores)), grids)
 
 
 def _audit(store: RunStore, most: int | None) -> Row:

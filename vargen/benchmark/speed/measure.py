@@ -96,14 +96,17 @@ class SpeedRun:
                 pipe.stream(method=method, **request(pipe, 0, 1, self.known))
             plain = self.stepper(1, 1)  # held, as an image's cache is while it is decoded
             plain()
-            pipe.decode(model.tokenizer.random_tokens((1, *self.layout.shape), torch.Generator()))
+            if model.decodes_tokens_alone:
+                shape = (1, *self.layout.shape)
+                pipe.decode(model.tokenizer.random_tokens(shape, torch.Generator()))
             yield {"kind": "memory", "peak_bytes": peak()}
 
     def timings(self, plan: SpeedPlan) -> Iterator[Record]:
         """The other figures, each as it comes."""
         pipe, model = self.pipe, self.pipe.model
-        decoder = time_decoder(model.tokenizer, self.layout.shape, pipe.device)
-        yield {"kind": "decoder", **vars(decoder)}
+        if model.decodes_tokens_alone:
+            decoder = time_decoder(model.tokenizer, self.layout.shape, pipe.device)
+            yield {"kind": "decoder", **vars(decoder)}
         floor = measure_roofline(pipe.network, plan.budget / 4)
         yield {"kind": "floor", "bandwidth": floor.bandwidth, "arithmetic": floor.arithmetic}
         windows = plan.windows if "exact" in method_names(model) else ()
