@@ -154,7 +154,7 @@ def test_a_full_disk_is_reported_before_the_download(hub, monkeypatch, tmp_path)
 
 
 def test_an_unsupported_model_costs_only_its_config(hub):
-    hub.repos["some/text-model"] = {"config.json": b'{"model_type": "gpt2"}'}
+    hub.repos["some/text-model"] = {"config.json": b'{"model_type": "mamba"}'}
     with pytest.raises(VargenError, match="unsupported model_type"):
         load_model("some/text-model")
     assert {name for _, name in hub.requests} == {"some/text-model/config.json"}
