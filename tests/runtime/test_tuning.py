@@ -23,12 +23,15 @@ def gain(window):
     return 1 + 0.6 * (window**0.5 - 1)
 
 
-def simulate(cost, images=1, disturb=lambda step: 1, steps=600, skip=0):
+def simulate(cost, images=1, disturb=lambda step: 1, steps=600, skip=0, weights=10**9):
     """Tokens a second as a share of the best fixed window's, and each step's window."""
     pipe = VargenPipeline(Toy(), "cpu", "int8")
+    setup = Setup(pipe.network, pipe.model.layout(), pipe.model.defaults, images, 1)
+    backend = pipe.network.backend
+    pipe.network.model = SimpleNamespace(core=SimpleNamespace(parameters=weights))
     decoder = SimpleNamespace(
-        setup=Setup(pipe.network, pipe.model.layout(), pipe.model.defaults, images, 1),
-        engine=SimpleNamespace(branches=2, backend=pipe.network.backend),
+        setup=setup,
+        engine=SimpleNamespace(branches=2, backend=backend),
         device=pipe.device,
         steps=torch.zeros(1),
         settled=torch.zeros(1, 8 * images * steps),
@@ -50,6 +53,11 @@ def simulate(cost, images=1, disturb=lambda step: 1, steps=600, skip=0):
 @pytest.mark.parametrize("machine", MACHINES)
 def test_it_comes_near_the_best_window(machine, images):
     assert simulate(MACHINES[machine], images, skip=200)[0] > 0.9
+
+
+def test_a_small_model_is_not_left_at_a_window_that_loses():
+    costs = {1: 1, 2: 1.3, 3: 1.7, 4: 2, 6: 3.1}  # of mini-photo: 3 and 4 are about as bad
+    assert simulate(lambda inputs: costs.get(inputs, inputs), weights=10**6)[0] > 0.95
 
 
 def test_a_large_batch_loses_next_to_nothing_to_plain_sampling():

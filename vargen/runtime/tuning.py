@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Hashable
 
 from vargen.acceleration.decoder import Decoder
+from vargen.engine.backends.choice import SMALL_MODEL
 from vargen.engine.loaded_model import PerModel
-from vargen.runtime.window_tuner import FIRST_SLOPE, WindowTuner
+from vargen.runtime.window_tuner import FIRST_SLOPE, LEAST_STEPS, WindowTuner
 
 CPU_WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 GPU_WINDOWS = (1, 8, 32)  # few, as each is captured as a graph of its own
-DRAFTER_SLOPE = 1.6  # the first guess at a learned drafter's: about 2.6 tokens a step at window 4
+DRAFTER_SLOPE = 1.7  # the first guess at a learned drafter's: 2.7 tokens a step at window 4
 # Inputs that cost as much as a step's fixed part, which is mostly the reading of the weights.
 CPU_FREE_INPUTS, GPU_FREE_INPUTS = 12, 400
+SMALL_FREE_INPUTS = 6  # of a model that fits in a CPU's cache
+SMALL_STEPS = 150  # between its timings, as planning one takes about as long as a step of it
 
 _TUNERS: PerModel[WindowTuner] = PerModel(most=64)
 
@@ -32,21 +35,25 @@ class Tuning:
         setup, branches = decoder.setup, decoder.engine.branches
         on_cpu = decoder.device.type == "cpu"
         windows = CPU_WINDOWS if on_cpu else GPU_WINDOWS
-        free = (CPU_FREE_INPUTS if on_cpu else GPU_FREE_INPUTS) / branches
-        tuner = WindowTuner(windows, free, DRAFTER_SLOPE if setup.proposer else FIRST_SLOPE)
+        small = on_cpu and setup.network.model.core.parameters < SMALL_MODEL
+        free = SMALL_FREE_INPUTS if small else CPU_FREE_INPUTS if on_cpu else GPU_FREE_INPUTS
+        slope = DRAFTER_SLOPE if setup.proposer else FIRST_SLOPE
+        tuner = WindowTuner(windows, free / branches, slope, SMALL_STEPS if small else LEAST_STEPS)
         key = (method, branches, setup.layout, setup.network.execution)
         self.tuner = _TUNERS.get(setup.network, key, lambda: tuner)
         self.decoder, self.window = decoder, windows[0]
         self._best: int | None = None
         self._neighbour = self._images = 0
-        self._left, self._wider = -2, True
+        # A small model's first step at another window is slow, as its buffers have left the cache.
+        self._last = -2 - small
+        self._left, self._wider, self._restarted = self._last, True, False
         self._totals, self._seconds = (0, 0), 0.0
         self._used: Counter[int] = Counter()
         self._used_before: dict[int, Counter[int]] = {}
 
     def restart(self, lane: int) -> None:
-        """Note a new image. Its prefill spoils a timing, and the batch is another size."""
-        self._left, self._used_before[lane] = -2, self._used.copy()
+        """Note a new image. Its prefill spoils a timing, and the batch may be another size."""
+        self._restarted, self._used_before[lane] = True, self._used.copy()
 
     def usual_window(self, lane: int) -> int:
         """That of most of an image's steps."""
@@ -54,17 +61,19 @@ class Tuning:
         return used.most_common(1)[0][0] if used else 1
 
     def next_window(self, seconds: float) -> int:
-        """Call it before each step, with the time of the last. Those at 0 and -1 are compared."""
+        """Call it before each step, with the time of the last. At -1 the neighbour takes over."""
+        if self._restarted:
+            self._restarted, self._totals = False, self._read_totals()
+            if self._left < 2 or self._count_images() != self._images:
+                self._left = self._last
         self._left -= 1
-        if self._left == 0:
-            self._totals = self._read_totals()
-        elif self._left == -1:
+        if self._left == -1:
             steps, tokens = (a - b for a, b in zip(self._read_totals(), self._totals, strict=True))
             self.tuner.observe_gain(self.window, steps, tokens)
             self._seconds, self.window = seconds, self._neighbour
-        elif self._left < -1:
+        elif self._left <= self._last:
             images = self._count_images()
-            timed = self._left == -2 and self._seconds > 0 and seconds > 0  # NaN if they were not
+            timed = self._left == self._last and self._seconds > 0 and seconds > 0  # or else NaN
             if timed and images == self._images and self._best:
                 self.tuner.observe_costs(
                     images, {self._best: self._seconds, self._neighbour: seconds}
@@ -72,6 +81,7 @@ class Tuning:
             present = self._best if images == self._images else None
             self._best, self._neighbour, self._left = self.tuner.plan(images, present, self._wider)
             self.window, self._images, self._wider = self._best, images, not self._wider
+            self._totals = self._read_totals()
         self._used[self.window] += 1
         return self.window
 

@@ -10,6 +10,7 @@ from statistics import median
 SAMPLES = 7  # timings behind each ratio
 FIRST_SLOPE = 0.7  # that of Jacobi drafts on photographs
 MEMORY = 200  # image steps over which the gain is averaged
+LEAST_STEPS = 8  # between two timings, once a ratio is known
 PROBING_SHARE = 0.01  # of the time may go into checking that the choice still holds
 BATCH_MARGIN = 1.1  # by which drafting must promise to win, as it leaves a batch with stragglers
 # By which a window must promise to beat the present one. Wide steps are the more often disturbed,
@@ -29,10 +30,14 @@ class WindowTuner:
     """
 
     def __init__(
-        self, windows: Sequence[int], free_inputs: float, slope: float = FIRST_SLOPE
+        self,
+        windows: Sequence[int],
+        free_inputs: float,
+        slope: float = FIRST_SLOPE,
+        least_steps: int = LEAST_STEPS,
     ) -> None:
         """The first guess is that a step's fixed cost equals that of `free_inputs` inputs."""
-        self.windows, self.free_inputs = windows, free_inputs
+        self.windows, self.free_inputs, self.least_steps = windows, free_inputs, least_steps
         self._extra, self._reach = 10 * slope, 10.0  # decaying sums; their ratio is the slope
         self._timings: dict[tuple[int, int], list[float]] = {}
         self._ratios: dict[int, list[float]] = {}
@@ -90,4 +95,4 @@ class WindowTuner:
             return best, neighbour, 2 if images == 1 else 8
         cost = self.ratios(images)[edge] ** (other - index)
         loss = cost * (1 - rates[neighbour] / rates[best])
-        return best, neighbour, max(8, round(loss / PROBING_SHARE))
+        return best, neighbour, max(self.least_steps, round(loss / PROBING_SHARE))
