@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import torch
 
+from vargen.acceleration.proposers.corrector import CorrectorDrafter
 from vargen.acceleration.proposers.eagle import EagleDrafter
 from vargen.acceleration.proposers.lookup import LookupDrafter
 from vargen.checkpoints.checkpoint import Checkpoint
+from vargen.models.drafters.corrector import CorrectorConfig, CorrectorNetwork
 from vargen.models.drafters.eagle import NAMES, LlamaGenEagle
 from vargen.models.drafters.folder import Target, save_drafter
 from vargen.models.drafters.lookup import LookupConfig, LookupNetwork
@@ -14,14 +16,20 @@ from vargen.models.families.keys import Keys
 from vargen.models.transformer.config import CoreConfig
 
 
-def untrained(model, size=0.7):
+def untrained(model, size=0.7, kind="corrector"):
+    core, prompted = model.core, model.prompts_every_position
     with torch.device("meta"):
-        network = LookupNetwork(LookupConfig(model.core.width, 20, 2))
+        network = LookupNetwork(LookupConfig(core.width, 20, 2))
+        if kind == "corrector":
+            config = CorrectorConfig(core.width, core.vocab_size, 20, 2, 3, prompted)
+            network = CorrectorNetwork(config)
     generator = torch.Generator().manual_seed(0)
     weights = {
         key: torch.randn(x.shape, generator=generator) * size / x.shape[1] ** 0.5
         for key, x in network.state_dict().items()
     }
+    if kind == "corrector":  # so that a sweep moves its drafts much
+        weights["codes"] *= 10
     network.load_state_dict(weights, assign=True)
     return network.requires_grad_(False)
 
@@ -54,7 +62,8 @@ class ToyEagle(LlamaGenEagle):
 
 
 DRAFTERS = {
-    "lookup": lambda network: LookupDrafter(untrained(network.model), network),
+    "corrector": lambda network: CorrectorDrafter(untrained(network.model), network),
+    "lookup": lambda network: LookupDrafter(untrained(network.model, kind="lookup"), network),
     "eagle": lambda network: EagleDrafter(ToyEagle(network.model), network),
 }
 

@@ -26,9 +26,10 @@ CASES = [
     ("locality:steps=5", True),
     ("lantern++:window=8,draft=small", False),
     ("exact:window=4,draft=lookup", False),
+    ("sjd:window=5,draft=corrector,sweeps=2", True),
     ("lantern++:window=8,draft=eagle", True),
     ("lantern:window=8,tree=dynamic,draft=eagle", False),
-    ("exact:window=8,tree=dynamic,draft=lookup", True),
+    ("exact:window=8,tree=dynamic,draft=corrector", True),
 ]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import runpy
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from toy import Toy, toy_pipeline
 
 from vargen.acceleration import registry
+from vargen.acceleration.proposers.corrector import CorrectorProposer
 from vargen.acceleration.proposers.jacobi import JacobiProposer
 from vargen.engine.backends.cpu.operations import CpuOperations
 from vargen.engine.backends.operations import Operations
@@ -124,8 +126,12 @@ def test_drafts_of_another_model_are_lossless_when_not_relaxed(method, monkeypat
 @pytest.mark.parametrize(
     ("method", "end_of_line"),
     [
-        ("lantern++:window=8,lambda=1,draft=lookup", True),
-        ("sjd:window=6,tree=dynamic,draft=lookup", False),
+        ("sjd:window=5,draft=corrector,sweeps=1", False),
+        ("mc-sjd:window=4,draft=corrector,sweeps=2", True),
+        ("lantern++:window=8,lambda=1,draft=corrector", False),
+        ("sjd:window=6,tree=dynamic,draft=corrector", False),
+        pytest.param("sjd:window=3,draft=corrector", False, marks=pytest.mark.slow),
+        pytest.param("lantern++:window=8,lambda=1,draft=lookup", True, marks=pytest.mark.slow),
         pytest.param("lantern++:window=8,lambda=1,draft=eagle", False, marks=pytest.mark.slow),
         pytest.param("sjd:window=4,draft=lookup", False, marks=pytest.mark.slow),
         pytest.param(
@@ -137,6 +143,23 @@ def test_learned_drafts_are_lossless_when_not_relaxed(method, end_of_line, monke
     pipe, expected = plain(end_of_line)
     name_the_drafters(monkeypatch)
     assert p_value(pipe, method, FILTERS, expected, SAMPLES // 2) > ALARM
+
+
+def test_the_same_test_catches_the_q_of_an_earlier_sweep(monkeypatch):
+    propose = CorrectorProposer.propose
+
+    def mismatched(self, *arguments):
+        before, self.sweeps = self.decoder.tokens.clone(), 1
+        q = propose(self, *arguments).q
+        self.decoder.tokens.copy_(before)
+        self.sweeps = 2
+        return replace(propose(self, *arguments), q=q)
+
+    name_the_drafters(monkeypatch)
+    monkeypatch.setattr(CorrectorProposer, "propose", mismatched)
+    pipe, expected = plain()
+    assert p_value(pipe, "sjd:window=6,draft=corrector", FILTERS, expected) < 1e-5
+    pipe._idle.clear()
 
 
 def test_the_same_test_catches_a_stale_q(monkeypatch):

@@ -25,6 +25,7 @@ from PIL import Image
 from vargen import Scheduler, VargenDiffusionPipeline, VargenPipeline
 from vargen.metrics.statistics import read_statistics
 from vargen.png import read_settings
+from vargen.training.drafter import DrafterRun
 from vargen.training.recipe import Recipe
 from vargen.training.run import TrainingRun
 
@@ -73,7 +74,8 @@ def check_redrawn(release, name, again, steps=None):
     These releases round by processor, in torch's square roots and convolutions, and most pictures
     change with that. So `redrawn.json` has what the release itself draws from the same settings
     elsewhere: digests of its `pixels` and, where no clock picks the window, its `steps`. If some
-    common processor is missing, `square_roots` tells which are there.
+    common processor is missing, `square_roots` tells which are there. The steps of `hole.png` are
+    not listed: `exact` now guesses a little differently around known tokens, for the same pixels.
     """
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("the releases' pictures are known only for Linux on x86-64")
@@ -219,6 +221,18 @@ def test_a_drafters_training_state_opens(vargen):
     vargen("train-drafter", *arguments, "--minutes", 0.05)
     weights = Path("drafter/model.safetensors")
     assert weights.read_bytes() == (SECOND / weights).read_bytes()
+
+
+def test_a_drafters_run_is_taken_further_and_keeps_the_old_drafter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("model", "drafter"):
+        shutil.copytree(SECOND / name, name)
+    pipe = VargenPipeline.from_pretrained("./model", device="cpu")
+    run = DrafterRun(pipe, Path("drafter"), None, {}, 60)
+    run.train(lambda: None, lambda: run.learner.steps > 1)
+    assert json.loads(Path("drafter/config.json").read_text())["format_version"] == 2
+    for old in (SECOND / "drafter").iterdir():
+        assert Path("drafter/format-1", old.name).read_bytes() == old.read_bytes()
 
 
 @every_release

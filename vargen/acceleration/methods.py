@@ -12,7 +12,7 @@ from vargen.acceleration.proposers.base import ProposerFactory
 from vargen.acceleration.proposers.choices import ChoiceProposer
 from vargen.acceleration.proposers.choose import named_proposer
 from vargen.acceleration.proposers.jacobi import COUPLINGS, FRAME_INIT, INITS, JacobiProposer
-from vargen.acceleration.proposers.lookup import LookupDrafter
+from vargen.acceleration.proposers.own import OwnDrafter
 from vargen.acceleration.registry import Guarantee, Method, MethodType, Option, register_method
 from vargen.acceleration.rules.base import Acceptance, RejectionSampling, SeedChoice
 from vargen.acceleration.rules.grouped import Grouped
@@ -55,7 +55,7 @@ INIT = Option("random", "the first guess at a position", choices=(*INITS, FRAME_
 BEST_INIT = replace(INIT, default="sample-left")
 BRANCHES = Option(1, "candidates at the rejection point; 1 is a plain chain", (1, 16))
 DEPTH = Option(3, "positions that each side branch covers", (1, 16))
-DRAFT = Option(None, "a drafter, smaller model or proposer, in place of Jacobi; or none")
+DRAFT = Option(None, "a drafter (which takes sweeps), a smaller model or a proposer; or none")
 TREE = Option(None, "dynamic lets a learned drafter shape it", choices=("static", "dynamic"))
 NEIGHBOURS = Option(None, "nearest codes that may lend mass; scales with the codebook", (0, 2**20))
 LAG = Option(8, "tokens that a row holds before the next row opens", (1, 4096))
@@ -138,7 +138,7 @@ def _exact(
         _refuse_on_split(setup, branches=branches > 1, draft=setup.drafter is not None)
         jacobi = partial(ChoiceProposer, init=init)
     if named := named_proposer(setup):
-        window = window or (None if isinstance(named, LookupDrafter) else 4)
+        window = window or (None if isinstance(named, OwnDrafter) else 4)
     return SpeculativeDecoder(setup, shape, window, named or jacobi, SeedChoice(setup))
 
 

@@ -140,6 +140,9 @@ class ProposerType:
     options: Mapping[str, Option] = field(default_factory=dict)
 
 
+# The option of a drafter that `draft` names by an alias or a path.
+SWEEPS = Option(None, "the most passes of vargen's own drafter in a step", (1, 256))
+
 METHODS: dict[str, MethodType] = {}
 PROPOSERS: dict[str, ProposerType] = {}
 
@@ -243,7 +246,15 @@ class Method:
     @property
     def accepted(self) -> dict[str, Option]:
         """The options that it takes: its own, then its proposer's."""
-        return {**self.kind.options, **(self.proposer.options if self.proposer else {})}
+        if self.proposer:
+            return {**self.kind.options, **self.proposer.options}
+        return {**self.kind.options, **({"sweeps": SWEEPS} if self.takes_sweeps else {})}
+
+    @property
+    def takes_sweeps(self) -> bool:
+        """Whether `draft` may name a drafter, and the method has no `sweeps` of its own."""
+        own = self.proposer or self.kind.needs_draft or "sweeps" in self.kind.options
+        return bool(self.draft and not own)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -320,6 +331,8 @@ class Method:
         if proposer := self.proposer:
             own = {key: options[key] for key in proposer.options}
             setup = replace(setup, proposer=partial(proposer.build, **own))
+        elif self.takes_sweeps:
+            setup = replace(setup, sweeps=options["sweeps"])
         return self.check(model)(
             setup, **{key: options[key] for key in self.kind.options_for(model)}
         )
@@ -364,6 +377,8 @@ def parse_method(text: str | Method, model: Model | None = None) -> Method:
 def _unknown_option(method: Method, key: str, model: Model | None) -> str:
     if model is not None:
         method.check(model)  # no option would help
+    if key == "sweeps" and "tree" in method.accepted:
+        return "sweeps are a drafter's passes. Name one with draft=, or omit sweeps."
     kinds = (None, model and model.kind)
     if keys := [name for name, option in method.accepted.items() if option.only in kinds]:
         return str(unknown(f"{method.name} option", key, keys))

@@ -29,6 +29,8 @@ CALL_OPTIONS = ("seed", "batch_size", "image", "mask_image", "image_task", "scor
 EDIT_OPTIONS = ("mask_mode", "mask_box", "keep_original")
 CLIP_OPTIONS = ("video", "num_frames", "num_input_frames")
 
+LONG_RUN_SECONDS = 20
+
 
 @options.shared(options.MODEL, options.SAMPLING)
 def generate(
@@ -126,6 +128,7 @@ def generate(
     )
 
     from vargen.acceleration import default_method, parse_method
+    from vargen.runtime.drafter_cache import suggests_drafter
 
     asked = (
         parse_method(arguments["method"]) if "method" in arguments else None
@@ -184,6 +187,11 @@ def generate(
     seconds = time.perf_counter() - started
     machine = f"{pipe.device} ({pipe.precision})"
     say(f"{drawn.summary(str(chosen), best_of)}, {seconds:.2f} seconds on {machine}.")
+    if seconds > LONG_RUN_SECONDS and str(chosen) == "exact" and suggests_drafter(pipe.network):
+        say(
+            "`vargen train-drafter` with this --model learns a drafter, which `exact` then uses "
+            "to draw the same pictures in fewer steps."
+        )
 
 
 def _check_enlarged(model: Model, arguments: dict[str, Any], scale: int) -> None:

@@ -36,7 +36,8 @@ class Tally:
         window = self.windows.most_common(1)[0][0]
         details = [f"window {window}"] if window and "window=" not in method else []
         if self.draft_passes:
-            details.append(f"{self.draft_passes / self.count:.0f} drafter passes")
+            passes = f"{self.draft_passes / self.count:.0f} passes"
+            details.append(f"{passes} of {'the cached' if method == 'exact' else 'the'} drafter")
         return (
             f"{self.count} {self.noun}{'s' * many}, {seeds}: {self.steps / self.count:.0f} steps"
             f"{' each' * many} for {self.tokens} tokens with {method}"

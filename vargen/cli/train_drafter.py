@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +17,7 @@ from vargen.utils.sampling import check_number
 
 if TYPE_CHECKING:
     from vargen.training.drafter import DrafterRun
+    from vargen.training.drafter_trial import Trial
 
 MAX_MINUTES = 10**6
 
@@ -24,34 +25,59 @@ MAX_MINUTES = 10**6
 @options.shared(options.MODEL, options.SAMPLING)
 def train_drafter(
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The drafter's folder. A run in it is resumed.")
-    ],
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="The drafter's folder; a run in it is resumed. Default: in the cache, where "
+            "`exact` finds it.",
+        ),
+    ] = None,
     prompt_file: options.PromptFile = None,
     column: options.Column = None,
     minutes: Annotated[
-        float, typer.Option(help="For the whole job. A greater value extends a finished run.")
+        float, typer.Option(help="Not counting start-up. A greater value extends a finished run.")
     ] = 10.0,
     seed: Annotated[int, typer.Option(help="Seeds the weights and the samples.")] = 0,
     **arguments: Any,
 ) -> None:
     """Learn a drafter from a model's own samples. It makes `exact` faster, with the same images."""
-    began = time.monotonic()
     seconds = 60 * check_number("--minutes", minutes, 0.001, MAX_MINUTES)
     check_number("--seed", seed, 0, 2**63 - 1, whole=True)
 
     from vargen.data.prompts import read_prompts
-    from vargen.training.drafter import DrafterRun
-    from vargen.training.drafter_trial import WINDOW
+    from vargen.runtime.drafter_cache import cached_folder
+    from vargen.training.drafter import DrafterRun, check_draftable
 
     prompts = None if prompt_file is None else read_prompts(prompt_file, column)
     sampling = options.given(arguments, options.SAMPLING)
-    with locked_folder(output):
+    with ExitStack() as stack:
+        if output:  # a folder that cannot be had is refused before a download
+            stack.enter_context(locked_folder(output))
         pipe = options.open_pipeline(arguments)
-        run = DrafterRun(pipe, output, prompts, sampling, seconds, seed, time.monotonic() - began)
+        check_draftable(pipe.model)
+        if not (folder := output):
+            stack.enter_context(locked_folder(folder := cached_folder(pipe.model)))
+        run = DrafterRun(pipe, folder, prompts, sampling, seconds, seed)
         _train(run)
-        results = run.trial()
-    kind = "held-out prompts" if run.held_out else "held-out seeds (too few prompts to spare one)"
-    say(f"exact at window {WINDOW}, on {results[0].images} images of {kind}:")
+        trial = run.trial()
+        _print_trial(trial, bool(run.held_out))
+        run.conclude(trial)
+    name = str(folder) if folder.is_absolute() else f"./{folder}"  # never read as an alias
+    method = f"--method {shlex.quote(f'exact:draft={name}')}"
+    if output:
+        say(f"Done. Use it with {method}")
+    elif not pipe.network.backend.batch_invariant:
+        say(f"Done. On this back end a drafter may change the picture, so name it: {method}")
+    elif trial.saves_time:
+        say(f"Done. From now on `exact` uses it for {pipe.model.name}. It lies in {folder}.")
+    else:
+        say(f"Done. It saves no time here, so `exact` uses it only if it is named: {method}")
+
+
+def _print_trial(trial: Trial, held_out: bool) -> None:
+    kind = "held-out prompts" if held_out else "held-out seeds (too few prompts to spare one)"
+    say(f"exact at window {trial.window}, on {trial.plain.images} images of {kind}:")
     print_table(
         ("drafts", "tokens a step", "drafter passes", "seconds an image", "speed over ar"),
         (
@@ -60,13 +86,11 @@ def train_drafter(
                 f"{one.tokens_per_step:.2f}",
                 f"{one.draft_passes:.0f}",
                 f"{one.seconds:.3f}",
-                f"{results[0].seconds / one.seconds:.2f}x",
+                f"{trial.plain.seconds / one.seconds:.2f}x",
             )
-            for one in results
+            for one in (trial.plain, trial.jacobi, trial.drafter)
         ),
     )
-    folder = str(output) if output.is_absolute() else f"./{output}"  # never read as an alias
-    say(f"Done. Use it with --method {shlex.quote(f'exact:draft={folder}')}")
 
 
 def _train(run: DrafterRun) -> None:

@@ -33,6 +33,7 @@ class Setup:
         prefix_length: Slots for a prompt. The cache grows for a longer one.
         drafter: The same for a second model, if the method has one.
         proposer: A learned drafter, if one is named: called with a decoder, it gives a `Proposer`.
+        sweeps: The most passes of that drafter in a step, if it sweeps and they are given.
     """
 
     network: LoadedModel
@@ -42,6 +43,7 @@ class Setup:
     prefix_length: int
     drafter: Setup | None = None
     proposer: Callable[[Any], Any] | None = None
+    sweeps: int | None = None
 
     def changed(self, **changes: Any) -> Setup:
         """A copy with changes that hold for the drafting model too."""

@@ -20,6 +20,7 @@ class Tree:
         parent, depth, rank, children: int64 [nodes]. The root is its own parent.
         distance: From the root to the position that each node predicts, int64 [nodes].
         ancestors: Whether column j is on the way to row i, or is i; bool [nodes, nodes].
+        on_spine: bool [1, nodes].
         levels: The nodes that have children, by depth. Each level starts with the spine's.
     """
 
@@ -32,6 +33,7 @@ class Tree:
         self.side_depth = max((len(path) for path in self.paths[self.spine :]), default=0)
         parents = [index[path[:-1]] for path in self.paths]
         self.nodes = torch.arange(self.size, device=device)
+        self.on_spine = self.nodes[None] < self.spine
         self.parent = torch.tensor(parents, device=device)
         self.depth = torch.tensor([len(path) for path in self.paths], device=device)
         self.distance = self.depth + 1

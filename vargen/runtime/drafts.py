@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vargen.acceleration.proposers.base import ProposerFactory
+from vargen.acceleration.proposers.corrector import CorrectorDrafter
 from vargen.acceleration.proposers.lookup import LookupDrafter
 from vargen.checkpoints.checkpoint import WEIGHT_NAMES, open_checkpoint, weight_files
 from vargen.checkpoints.config_file import Settings
@@ -17,7 +18,8 @@ from vargen.checkpoints.sources import Folder, locate
 from vargen.engine.loaded_model import LoadedModel
 from vargen.models.base import Model
 from vargen.models.catalog import find_entry
-from vargen.models.drafters.catalog import DRAFTERS, find_drafter
+from vargen.models.drafters.catalog import DRAFTERS, LOOKUP_DRAFTERS, find_drafter
+from vargen.models.drafters.corrector import CorrectorNetwork
 from vargen.models.drafters.folder import (
     CONFIG_FILE,
     DRAFTER_TYPE,
@@ -25,7 +27,7 @@ from vargen.models.drafters.folder import (
     read_config,
     warn_of_other_weights,
 )
-from vargen.models.drafters.lookup import LookupNetwork
+from vargen.utils.arithmetic import FIRST
 from vargen.utils.errors import VargenError, VargenWarning, unknown
 from vargen.utils.files import read_json, user_path
 
@@ -36,7 +38,7 @@ class SelfDrafting(Model):
     drafter_name: str
 
     @abstractmethod
-    def drafter(self) -> LookupNetwork:
+    def drafter(self) -> CorrectorNetwork:
         """The drafter, in float32 on the CPU."""
 
 
@@ -65,8 +67,8 @@ def load_drafter(network: LoadedModel, name: str) -> ProposerFactory | None:
     """Open an alias, a folder or a hub id. None if that is not a drafter, and so may be a model."""
     model = network.model
     if isinstance(model, SelfDrafting) and name == model.drafter_name:
-        return LookupDrafter(model.drafter(), network)
-    folder, file = _find(name, model)
+        return CorrectorDrafter(model.drafter(), network)
+    folder, file = _find(name, network)
     path = None if folder is None else folder.optional(CONFIG_FILE)
     if folder is None:
         return None
@@ -80,7 +82,9 @@ def load_drafter(network: LoadedModel, name: str) -> ProposerFactory | None:
                 f"{name} drafts one token after another, and {model.name} does not draw that "
                 "way. Omit draft."
             )
-        return LookupDrafter(open_drafter(folder, name, model, file), network)
+        weights = open_drafter(folder, name, model, file)
+        kind = CorrectorDrafter if isinstance(weights, CorrectorNetwork) else LookupDrafter
+        return kind(weights, network)
     if config.get("num_hidden_layers") != 1:
         return None
     checkpoint = open_checkpoint(folder.file(file) if file else folder.weights())
@@ -101,21 +105,22 @@ def _refuse_bare_drafter(folder: Folder, file: str, name: str) -> None:
     names = [file] if file else WEIGHT_NAMES
     if path := next(filter(None, map(folder.at_hand, names)), None):
         keys = open_checkpoint(path).keys()
-        if {"fc.weight", "embed_tokens.weight"} <= keys or {"mix.weight", "edges"} <= keys:
+        if {"fc.weight", "embed_tokens.weight"} <= keys or "mix.weight" in keys:
             raise VargenError(
                 f"{name} holds a drafter's weights, but {folder.place} has no config.json. Copy "
                 "there the one that the drafter was trained with."
             )
 
 
-def _find(name: str, model: Model) -> tuple[Folder | None, str]:
+def _find(name: str, network: LoadedModel) -> tuple[Folder | None, str]:
     """Where a drafter would lie, and its weights' file if that was named."""
-    access = replace(model.access, revision=None)  # a revision is that of one repository
+    access = replace(network.model.access, revision=None)  # a revision is one repository's
     if entry := find_drafter(name):
         if (Path(name) / CONFIG_FILE).is_file() and Path(name) != entry.place:
             message = f"{name} is an alias, and is used as one. For the folder, write ./{name}."
             warnings.warn(message, VargenWarning, stacklevel=3)
-        return Folder(entry.place, access), ""
+        old = network.arithmetic == FIRST and isinstance(entry.place, Path)
+        return Folder(LOOKUP_DRAFTERS / entry.model if old else entry.place, access), ""
     if find_entry(name):
         return None, ""
     try:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vargen.acceleration import Method, default_method, parse_method
 from vargen.acceleration.proposers.base import ProposerFactory
+from vargen.acceleration.proposers.corrector import SWEEPS, CorrectorDrafter
 from vargen.engine.loaded_model import LoadedModel, PerModel
 from vargen.engine.noise import MAX_POSITIONS
 from vargen.engine.step import Setup
@@ -19,6 +20,7 @@ from vargen.models.layout import Layout
 from vargen.models.loading import load_model
 from vargen.png import Settings
 from vargen.runtime import requests as request
+from vargen.runtime.drafter_cache import cached_drafter
 from vargen.runtime.drafts import draft_stamp, load_drafter
 from vargen.runtime.loop import Loop
 from vargen.runtime.stepping import IdleSteppers
@@ -49,7 +51,7 @@ class LoadedMethod:
         asked = default_method(model) if method is None else method
         self._method = parse_method(asked, model).fitted(model)
         self.drafter: LoadedModel | None = None
-        self.proposer: ProposerFactory | None = None
+        self._named: ProposerFactory | None = None
         if (draft := self._method.draft) and not self._method.proposer:
             loaded = _DRAFTS.get(
                 network, (draft, draft_stamp(draft)), lambda: self._load_draft(draft)
@@ -57,13 +59,30 @@ class LoadedMethod:
             if isinstance(loaded, LoadedModel):
                 self.drafter, loaded.execution = loaded, network.execution
             else:
-                self.proposer = loaded
+                self._named = loaded
+            self._settle_sweeps(draft)
         self._checked: set[Layout] = set()
 
     @cached_property
     def method(self) -> Method:
         """With this machine's defaults. That may read the weights, so mistakes are found first."""
         return self._method.resolved(self.network)
+
+    @cached_property
+    def proposer(self) -> ProposerFactory | None:
+        """The drafter that is named, or for `exact` with no option the one in the cache."""
+        return cached_drafter(self.network) if str(self._method) == "exact" else self._named
+
+    def _settle_sweeps(self, draft: str) -> None:
+        """A picture records them, so that it outlives a change of the default."""
+        method = self._method
+        if method.takes_sweeps and isinstance(self._named, CorrectorDrafter):
+            self._method = Method(method.kind, {"sweeps": SWEEPS, **method.given})
+        elif method.takes_sweeps and "sweeps" in method.given:
+            raise VargenError(
+                f"{draft} drafts one token a pass. Omit sweeps, or train a drafter that sweeps "
+                "with `vargen train-drafter`."
+            )
 
     def _load_draft(self, source: str) -> LoadedModel | ProposerFactory:
         if drafter := load_drafter(self.network, source):

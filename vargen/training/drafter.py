@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import random
+import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -19,22 +20,40 @@ from vargen.engine.loaded_model import device_memory
 from vargen.engine.step import Setup
 from vargen.models.base import Model
 from vargen.models.conditioning.classes import ClassModel
-from vargen.models.drafters.folder import Target, fingerprint, save_drafter
+from vargen.models.drafters.corrector import CorrectorConfig
+from vargen.models.drafters.folder import (
+    CONFIG_FILE,
+    STATE_FILE,
+    WEIGHTS_FILE,
+    Target,
+    fingerprint,
+    save_drafter,
+)
 from vargen.models.drafters.head import Head
-from vargen.models.drafters.lookup import LookupConfig
+from vargen.models.families.mini import MiniModel
 from vargen.pipeline import VargenPipeline
 from vargen.runtime import requests
 from vargen.runtime.call import Arguments, Call
+from vargen.runtime.drafter_cache import machine_key
 from vargen.runtime.progress import Progress
-from vargen.training.drafter_learner import Learner, training_dtype
-from vargen.training.drafter_samples import SampleSource, SampleStore
-from vargen.training.drafter_trial import FIRST_SEED, MAX_IMAGES, Result, compare_drafts
+from vargen.training.drafter_learner import WARM_UP_STEPS, Learner, training_dtype
+from vargen.training.drafter_samples import SampleStore, draw_samples
+from vargen.training.drafter_trial import FIRST_SEED, MAX_IMAGES, Trial, compare_drafts
 from vargen.utils.claims import is_unused
 from vargen.utils.errors import VargenError
-from vargen.utils.files import check_version, remove_scratch_files, write_bytes
+from vargen.utils.files import (
+    check_version,
+    read_json,
+    remove_scratch_files,
+    write_bytes,
+    write_json,
+)
 
-STATE_FILE, STATE_VERSION = "drafter-state.pt", 1
+STATE_VERSION = 2
 SAMPLES_FOLDER = "samples"
+LOOKUP_FOLDER = "format-1"  # where a run of version 1 is put when it is taken further
+WINDOWS = (4, 8, 32, 16, 4, 32)  # of the batches in turn: staleness grows with the window
+MAX_WINDOW_LOGITS = 2**25
 MAX_SAMPLE_BYTES = 2**30
 MAX_PROMPTS = 20_000
 MIN_PROMPTS_TO_SPLIT = 16  # of fewer, each is a large part of what there is to learn
@@ -46,6 +65,20 @@ TIMED_STEPS = 8
 TRIAL_IMAGES = 4  # what one round of the three methods may cost, in images of plain sampling
 
 
+def check_draftable(model: Model) -> None:
+    """Refuse a model that cannot have a drafter."""
+    if model.kind != "raster":
+        raise VargenError(
+            f"{model.name} does not draw whole tokens one after another, so it cannot have a "
+            "drafter. Choose a raster model, such as mini or janus-pro-1b."
+        )
+    if not model.reads_prompts:
+        raise VargenError(
+            f"A drafter learns from images drawn for prompts, and {model.name} only continues "
+            "clips. Use Jacobi drafts, as in mc-sjd:init=repeat-frame."
+        )
+
+
 def split_prompts(
     model: Model, given: Sequence[str] | None, seed: int
 ) -> tuple[list[str | int], list[str | int]]:
@@ -53,6 +86,8 @@ def split_prompts(
     own: Sequence[str | int] = model.examples
     if isinstance(model, ClassModel):
         own = range(len(model.class_names) or model.classes)
+    elif isinstance(model, MiniModel):
+        own = [*own, *model.config.terms.combinations(5 * MAX_PROMPTS)]
     prompts: list[str | int] = list(dict.fromkeys(own if given is None else given))
     if not prompts:
         raise VargenError(f"{model.name} has no example prompts. Give some with --prompts.")
@@ -67,7 +102,7 @@ class DrafterRun:
 
     Args:
         options: Sampling options, as a pipeline's call takes them.
-        seconds: For the whole job, of which `used` went by before this; earlier tries count too.
+        seconds: For drawing, learning and the trial. Of earlier tries, what they saved counts.
     """
 
     def __init__(
@@ -78,22 +113,12 @@ class DrafterRun:
         options: Mapping[str, Any],
         seconds: float,
         seed: int = 0,
-        used: float = 0.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.pipe, self.folder, self.options, self.seed = pipe, folder, dict(options), seed
-        self.seconds, self.clock, self._began = seconds, clock, clock() - used
+        self.seconds, self.clock = seconds, clock
         model, network = pipe.model, pipe.network
-        if model.kind != "raster":
-            raise VargenError(
-                f"{model.name} does not draw whole tokens one after another, so it cannot have a "
-                "drafter. Choose a raster model, such as mini or janus-pro-1b."
-            )
-        if not model.reads_prompts:
-            raise VargenError(
-                f"A drafter learns from images drawn for prompts, and {model.name} only continues "
-                "clips. Use Jacobi drafts, as in mc-sjd:init=repeat-frame."
-            )
+        check_draftable(model)
         self.prompts, self.held_out = split_prompts(model, prompts, seed)
         every = self.prompts + self.held_out
         arguments = Arguments(prompt=every, seed=0, output_type="tokens", **options)
@@ -108,8 +133,11 @@ class DrafterRun:
             "seed": seed,
         }
         state = self._read_state()
+        self.finished = state.get("finished", 0) >= seconds
+        self._was_lookup = state.get("format_version") == 1
+        if self._was_lookup:  # nothing in it carries over to a corrector
+            state = {"seconds": state["seconds"]} if self.finished else {}
         self.resumed: float = state.get("seconds", 0.0)
-        self._began -= self.resumed
         self.drawing: float = state.get("drawing", 0.0)
         self._image_seconds = self._time_an_image()
         least = (TRIAL_IMAGES + 2) * self._image_seconds
@@ -122,14 +150,17 @@ class DrafterRun:
         self._end = seconds - max(for_trial, TRIAL_IMAGES * self._image_seconds) - seconds / 50
 
         self.head = Head(model.core_weights()).to(training_dtype(pipe.device)).to(pipe.device)
-        config, embedder = LookupConfig.suiting(model.core), network.embedder(call.layout)
+        config, embedder = CorrectorConfig.suiting(model), network.embedder(call.layout)
         self.learner = Learner(config, embedder, self.head, call.sampling.temperature, seed)
-        if state:
+        if "learner" in state:
             self.learner.restore(state["learner"])
-        self.finished = state.get("finished", 0) >= seconds
+        if self._was_lookup and not self.finished:
+            self._set_lookup_aside()
         room = min(MAX_SAMPLE_BYTES, device_memory(pipe.device)[0] // 4)
         self.store = SampleStore(folder / SAMPLES_FOLDER, room, pipe.device, state.get("drawn", 0))
         self.overlap: float = state.get("overlap", 0.0)
+        self._batches: int = state.get("batches", 0)
+        self._began = clock() - self.resumed
 
     @property
     def spent(self) -> float:
@@ -140,7 +171,7 @@ class DrafterRun:
         """Work until only the trial's time is left, or until `stop`; then save."""
         if self.finished:
             return
-        source, learner, store = self._source(), self.learner, self.store
+        learner, store = self.learner, self.store
         self._save()
         saved_at, save_seconds = self.spent, SAVE_SECONDS
         while not stop() and (self.spent < self._end or not learner.steps):
@@ -149,7 +180,7 @@ class DrafterRun:
             due = self.drawing < DRAWING_SHARE * self._end * progress**0.5 and progress < 0.9
             worn = learner.seen > MAX_EPOCHS * store.drawn * self.call.layout.length
             if not len(store) or (learner.steps and (due or worn)):
-                self._draw(source, stop)
+                self._draw(stop)
             else:
                 overlap = learner.step(store, progress)
                 self.overlap += (overlap - self.overlap) / min(learner.steps, 20)
@@ -162,7 +193,7 @@ class DrafterRun:
         if self.finished:
             store.discard()
 
-    def trial(self) -> list[Result]:
+    def trial(self) -> Trial:
         """Compare on the held-out prompts, or with new seeds if there are none."""
         until = max(self.seconds, self.spent + self.seconds / 50)
 
@@ -171,6 +202,31 @@ class DrafterRun:
 
         prompts = self.held_out or self.prompts
         return compare_drafts(self.pipe, self.folder, prompts, self.options, has_time)
+
+    def conclude(self, trial: Trial) -> None:
+        """Fail if the drafter is no better than none. Else record whether it is faster here."""
+        if self._was_lookup:
+            return
+        if self.learner.steps <= WARM_UP_STEPS or not trial.saves_steps:
+            raise VargenError(
+                f"The drafter has learnt nothing of use: after {self.learner.steps} steps of "
+                f"training on {self.store.drawn} samples it commits "
+                f"{trial.drafter.tokens_per_step:.2f} tokens a step, and Jacobi drafts "
+                f"{trial.jacobi.tokens_per_step:.2f}. Repeat the command with a greater --minutes."
+            )
+        record = read_json(self.folder / CONFIG_FILE)
+        record.setdefault("faster", {})[machine_key(self.pipe.network)] = trial.saves_time
+        write_json(self.folder / CONFIG_FILE, record)
+
+    def _set_lookup_aside(self) -> None:
+        """The state goes last, so that a kill on the way leaves a run that can do the rest."""
+        shutil.rmtree(self.folder / SAMPLES_FOLDER, ignore_errors=True)
+        (self.folder / LOOKUP_FOLDER).mkdir(exist_ok=True)
+        for name in (CONFIG_FILE, WEIGHTS_FILE):
+            with suppress(FileNotFoundError):
+                (self.folder / name).rename(self.folder / LOOKUP_FOLDER / name)
+        shutil.copy(self.folder / STATE_FILE, self.folder / LOOKUP_FOLDER)
+        self._was_lookup = False
 
     def _time_an_image(self) -> float:
         """Seconds of plain sampling, estimated from a few steps."""
@@ -188,29 +244,36 @@ class DrafterRun:
         gaps = sorted(after - before for before, after in pairwise(times))
         return gaps[len(gaps) // 2] * self.call.layout.length if gaps else 0.0
 
-    def _source(self) -> SampleSource:
+    def _setup(self, window: int) -> Setup:
         network, layout = self.pipe.network, self.call.layout
         slots = requests.prefix_slots(self.call.lengths[0], network.device)
-        lanes = MAX_LANES
+        lanes = min(MAX_LANES, max(1, MAX_WINDOW_LOGITS // (window * len(self.head.weight))))
         if network.device.type == "cpu":  # where a batch costs nearly as much as its images
-            lanes = int(min(lanes, max(1, self.seconds / 20 / max(self._image_seconds, 1e-3))))
+            lanes = int(min(lanes, max(1, self.seconds / 50 / max(self._image_seconds, 1e-3))))
         fitting = requests.choose_batch(None, lanes, network, slots + layout.length, 0, lanes)
-        setup = Setup(network, layout, self.call.sampling, fitting, slots)
-        return SampleSource(setup, self.head)
+        return Setup(network, layout, self.call.sampling, fitting, slots)
 
-    def _draw(self, source: SampleSource, stop: Callable[[], bool]) -> None:
+    def _draw(self, stop: Callable[[], bool]) -> None:
         before, first = self.spent, self.store.drawn
+        setup = self._setup(window := WINDOWS[self._batches % len(WINDOWS)])
         jobs = [
             replace(
                 self.call.job(index % len(self.prompts)),
                 seed=((self.seed << 32) + 2**31 + index) % FIRST_SEED,
             )
-            for index in range(first, first + source.recorder.setup.batch_size)
+            for index in range(first, first + setup.batch_size)
         ]
-        samples = source.draw(jobs, lambda: stop() or (self.spent > self._end and bool(self.store)))
+
+        def give_up() -> bool:
+            return stop() or (self.spent > self._end and bool(self.store))
+
+        with setup.network.computing():
+            samples = draw_samples(setup, self.learner.export(), self.head, window, jobs, give_up)
         if samples is not None:
             self.store.add(samples)
-        self.drawing += self.spent - before
+            self.drawing, self._batches = self.drawing + self.spent - before, self._batches + 1
+        elif stop():  # a batch that was lost does not count
+            self._began += self.spent - before
 
     def _save(self) -> None:
         counts = {"seconds": round(self.spent, 1), "drawn": self.store.drawn}
@@ -222,6 +285,7 @@ class DrafterRun:
             "format_version": STATE_VERSION,
             "settings": self.settings,
             "drawing": self.drawing,
+            "batches": self._batches,
             "finished": self.seconds if self.finished else 0,
             "learner": self.learner.state(),
         }
@@ -241,6 +305,8 @@ class DrafterRun:
         try:
             state = dict(torch.load(path, map_location="cpu", weights_only=True))
             held = {"adapter": self.settings["adapter"]} | state["settings"]  # older runs lack it
+            if state["format_version"] == 1:  # whose default prompts were others
+                held["prompts"] = self.settings["prompts"]
             changed = [key for key, x in self.settings.items() if held.get(key) != x]
         except Exception as error:  # a damaged pickle can raise anything
             raise VargenError(
@@ -251,7 +317,7 @@ class DrafterRun:
         if changed:
             raise VargenError(
                 f"{self.folder} holds a run that differs in its {' and '.join(changed)}. Repeat "
-                "its options to resume it, or choose another --output."
+                "its options to resume it, delete it, or choose another --output."
             )
         for place in (self.folder, self.folder / SAMPLES_FOLDER):
             remove_scratch_files(place)

@@ -1,99 +1,117 @@
-"""A model's own samples, with the hidden states that a drafter learns to imitate."""
+"""A model's real decoding under the drafter so far, with the states that the drafter saw."""
 
 from __future__ import annotations
 
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from vargen.acceleration.decoder import Job, RasterDecoder
+from vargen.acceleration.decoder import Job
+from vargen.acceleration.proposers.base import Verified
+from vargen.acceleration.proposers.corrector import CorrectorDrafter, CorrectorProposer
+from vargen.acceleration.rules.base import SeedChoice
+from vargen.acceleration.schedules.raster import SpeculativeDecoder
+from vargen.acceleration.trees import forked
 from vargen.checkpoints.checkpoint import open_checkpoint
-from vargen.engine.feed import Feed
-from vargen.engine.scores import Scores
 from vargen.engine.step import Setup
+from vargen.models.drafters.corrector import LEFT, CorrectorNetwork
 from vargen.models.drafters.head import Head
 from vargen.runtime.stepping import step_function
 from vargen.utils.errors import VargenError
 from vargen.utils.files import write_bytes
 
-# For each image, by the position predicted: `tokens`, and guided float16 `states`. Also `vectors`
-# if the model prompts every position, and `features` if its head has two layers.
+# For each image, by the position predicted: `tokens`, the step that `settled` them, and the final
+# `states`. Then what that step's drafter saw: the `stale` state, the tokens `fed` before that, and
+# the `reach`. Also `vectors` if the model prompts every position, and `features` if its head has
+# two layers. States are guided, in float16.
 Samples = dict[str, Tensor]
-STEPS_PER_LOOK = 16  # at the clock, which makes a GPU wait
+STEPS_PER_LOOK = 4  # at the clock, which makes a GPU wait
 
 
-class Recorder(RasterDecoder):
-    """Plain sampling that keeps every hidden state."""
+class Recorder(CorrectorProposer):
+    """A draft counts only if all before it are right, so it notes each cell as it is committed."""
 
-    state = ("hidden",)
+    state = ("seen",)
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.engine.keeps_hidden = True
-        shape = (self.engine.branches, self.layout.length + 1, setup.network.model.core.width)
-        self.hidden = self.zeros(*shape, dtype=torch.float32)
-
-    def restart(self, row: int, job: Job, first: Scores) -> None:
-        super().restart(row, job, first)
-        prefilled = self.engine.prefilled
-        assert prefilled is not None and prefilled.hidden is not None
-        self.hidden[row, :, 0] = prefilled.hidden[:, -1]
-
-    def step(self) -> None:
-        position, running = self.count, self.running[:, None]
-        hidden = self.zeros(self.engine.branches, 1, self.hidden.shape[-1], dtype=torch.float32)
-        scores = self.run(Feed(self.tokens.gather(1, position - 1), position - 1, running), hidden)
-        self.hidden.scatter_(2, position[:, None, :, None].expand_as(hidden), hidden)
-        self.commit(position, self.pick(scores, position), running)
-        self.advance(running)
-
-
-class SampleSource:
-    """Draws a batch at a time."""
-
-    @torch.inference_mode()
-    def __init__(self, setup: Setup, head: Head) -> None:
-        self.recorder, self.head = Recorder(setup), head
-        self._step = step_function(self.recorder)
-
-    @torch.inference_mode()
-    def draw(self, jobs: Sequence[Job], give_up: Callable[[], bool]) -> Samples | None:
-        """One image for each lane, or None if it was given up."""
-        recorder = self.recorder
-        recorder.prepare(dict(enumerate(jobs)))
-        for lane, job in enumerate(jobs):
-            recorder.admit(lane, job)
-        for position in range(1, recorder.layout.length):
-            self._step()
-            if position % STEPS_PER_LOOK == 0 and recorder.running.any() and give_up():
-                return None
-        if recorder.engine.non_finite().any():
-            raise VargenError(
-                f"{recorder.setup.network.model.name} gave logits that are NaN or infinite. "
-                "Try another --precision, such as bf16 or fp32."
-            )
-        images = [self._image(lane) for lane in range(len(jobs))]
-        return {key: torch.cat([image[key] for image in images]) for key in images[0]}
-
-    def _image(self, lane: int) -> Samples:
-        engine, length = self.recorder.engine, self.recorder.layout.length
-        lanes = slice(lane, lane + 1)
-        parts = {"states": self.recorder.hidden[lanes, :, :length]}
-        if self.head.hidden_weight is not None:
-            parts["features"] = self.head.features(parts["states"]).float()
-        if engine.prompts.vectors is not None:  # each is fed one position before it predicts
-            parts["vectors"] = engine.prompts.vectors[lanes].roll(1, dims=2)
-        positions, limit = engine.slots[None, :length], torch.finfo(torch.float16).max
-        guided = {
-            key: engine.sampler.guide(part, positions, lanes).clamp(-limit, limit).half()
-            for key, part in parts.items()
+    def __init__(self, decoder: SpeculativeDecoder, drafter: CorrectorDrafter, head: Head) -> None:
+        super().__init__(decoder, drafter)
+        self.head, room = head, decoder.layout.length + 1
+        self.parts = {
+            "stale": torch.zeros_like(self.memory.states),
+            "fed": decoder.zeros(room, LEFT),
+            "reach": decoder.zeros(room, 1),
         }
-        return guided | {"tokens": self.recorder.tokens[lanes, :length].clone()}
+        if head.hidden_weight is not None:
+            self.parts["features"] = decoder.zeros(room, head.weight.shape[1], dtype=torch.float32)
+        self.seen = list(self.parts.values())
+
+    def update(self, step: Verified) -> None:
+        assert step.hidden is not None
+        memory = self.memory
+        positions = torch.where(step.on_path, step.feed.positions + 1, memory.length)
+        now = [
+            memory.states_at(positions.minimum(memory.last)),
+            memory.tokens_around(positions)[..., -LEFT:],
+            (positions - memory.last)[..., None],
+        ]
+        if "features" in self.parts:
+            features = self.head.features(step.hidden).float()
+            now.append(self.decoder.engine.sampler.guide(features, positions))
+        for part, values in zip(self.seen, now, strict=True):
+            part.scatter_(1, positions[..., None].expand_as(values), values)
+        super().update(step)
+
+    def samples(self) -> Samples:
+        """Once every lane's image is finished."""
+        decoder, limit = self.decoder, torch.finfo(torch.float16).max
+        parts = {"tokens": decoder.tokens, "settled": decoder.settled, "states": self.memory.states}
+        parts = {key: x[:, :-1] for key, x in (parts | self.parts).items()}
+        positions = decoder.engine.slots[: self.memory.length].clamp(min=1)
+        if (vectors := self.prompt_vectors(positions.expand_as(parts["tokens"]))) is not None:
+            parts["vectors"] = vectors
+        return {
+            key: x.clamp(-limit, limit).half() if x.is_floating_point() else x.contiguous()
+            for key, x in parts.items()
+        }
+
+
+@torch.inference_mode()
+def draw_samples(
+    setup: Setup,
+    network: CorrectorNetwork,
+    head: Head,
+    window: int,
+    jobs: Sequence[Job],
+    give_up: Callable[[], bool],
+) -> Samples | None:
+    """Draw a job in each lane under `exact`, as `network` drafts. None if it was given up."""
+    recorder = partial(Recorder, drafter=CorrectorDrafter(network, setup.network), head=head)
+    chain = partial(forked, branches=1, depth=1)
+    decoder = SpeculativeDecoder(setup, chain, window, recorder, SeedChoice(setup))
+    decoder.prepare(dict(enumerate(jobs)))
+    for lane, job in enumerate(jobs):
+        decoder.admit(lane, job)
+    step = step_function(decoder)
+    while True:
+        for _ in range(STEPS_PER_LOOK):
+            step()
+        if not decoder.running.any():
+            break
+        if give_up():
+            return None
+    if decoder.engine.non_finite().any():
+        raise VargenError(
+            f"{setup.network.model.name} gave logits that are NaN or infinite. "
+            "Try another --precision, such as bf16 or fp32."
+        )
+    assert isinstance(decoder.drafts, Recorder)
+    return decoder.drafts.samples()
 
 
 class SampleStore:

@@ -13,7 +13,7 @@ from vargen.acceleration import Method, parse_method
 from vargen.pipeline import VargenPipeline
 from vargen.runtime.progress import Stats
 
-WINDOW = 4
+MARGIN = 1.02  # by which a drafter must win
 MAX_IMAGES = 32
 FIRST_SEED = 2**62  # training draws lower ones
 
@@ -29,15 +29,36 @@ class Result:
     seconds: float
 
 
+@dataclass(frozen=True)
+class Trial:
+    """Plain sampling, and `exact` at `window` with either kind of drafts."""
+
+    window: int
+    plain: Result
+    jacobi: Result
+    drafter: Result
+
+    @property
+    def saves_steps(self) -> bool:
+        """Whether the drafter has learnt something. It starts out about level with Jacobi."""
+        best = min(MARGIN * self.jacobi.tokens_per_step, self.window / MARGIN)
+        return self.drafter.tokens_per_step >= best
+
+    @property
+    def saves_time(self) -> bool:
+        """Whether it is faster than both others."""
+        return MARGIN * self.drafter.seconds < min(self.plain.seconds, self.jacobi.seconds)
+
+
 def compare_drafts(
     pipe: VargenPipeline,
     folder: Path,
     prompts: Sequence[str | int],
     options: Mapping[str, Any],
     has_time: Callable[[float], bool],
-) -> list[Result]:
+) -> Trial:
     """Draw each image under the three methods in turn, for as long as another round fits."""
-    jacobi = parse_method(f"exact:window={WINDOW},draft=none")
+    jacobi = parse_method("exact:draft=none").pinned(pipe.device.type)
     # Not through a method string, in which a folder's name could not hold a comma.
     learned = Method(jacobi.kind, {**jacobi.given, "draft": str(folder.absolute())})
     methods = {"ar": parse_method("ar"), "Jacobi": jacobi, "this drafter": learned}
@@ -52,7 +73,7 @@ def compare_drafts(
         if index + 1 == MAX_IMAGES or not has_time(sum(x[-1].seconds for x in stats.values())):
             break
     length = pipe.model.layout(options.get("height"), options.get("width")).length
-    return [
+    results = [
         Result(
             label,
             len(each),
@@ -62,3 +83,4 @@ def compare_drafts(
         )
         for label, each in stats.items()
     ]
+    return Trial(jacobi.given["window"], *results)

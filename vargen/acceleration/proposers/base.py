@@ -33,6 +33,7 @@ class Verified:
         feed, scores, verdict: For each node of the tree.
         on_path: The accepted nodes, the root included; bool [images, nodes].
         hidden: If the proposer `reads_hidden`, float32 [images, branches, nodes, width].
+        on_spine: The nodes that are first choices all the way, bool [images or 1, nodes].
     """
 
     ahead: Tensor
@@ -41,6 +42,7 @@ class Verified:
     verdict: Verdict
     on_path: Tensor
     hidden: Tensor | None
+    on_spine: Tensor
 
 
 class Proposer(Stateful, ABC):
@@ -50,9 +52,12 @@ class Proposer(Stateful, ABC):
         reads_hidden: Whether it gets the model's last hidden states: a step's in `Verified`, and
             during `restart` the prefill's, in `decoder.engine.prefilled`.
         reads_scores: The fields of a step's scores that it reads, as a hint for `Scores.pick`.
+        uses_shared_noise: Whether `sample` does so under every rule. That is lossless only if no
+            q depends on the shared noise of its own or of a later position.
     """
 
     reads_hidden = False
+    uses_shared_noise = False
     reads_scores: tuple[str, ...] = ()
 
     def __init__(self, decoder: SpeculativeDecoder) -> None:
@@ -98,7 +103,7 @@ class Proposer(Stateful, ABC):
         """
         decoder, siblings = self.decoder, self.decoder.tree.siblings
         here = shared.select(slice(depth, depth + 1))
-        if decoder.acceptance.reads_q:  # a position is tested many times, each with fresh numbers
+        if decoder.acceptance.reads_q and not self.uses_shared_noise:
             positions = here.positions.expand(-1, len(nodes))
             gumbel = decoder.noise.gumbel(Purpose.DRAFT, positions, nodes)
         elif siblings == 1:

@@ -40,6 +40,11 @@ class DynamicTree:
 
     is_chain = False
 
+    @property
+    def on_spine(self) -> Tensor:
+        """Which nodes are first choices all the way."""
+        return ((self.rank == 0)[:, None] >= self.ancestors).all(-1)
+
 
 def grow(proposer: GrowingProposer, shared: SharedNoise, levels: int, size: int) -> DynamicTree:
     """A tree of up to `size` nodes. `shared` is the noise of the position after each depth."""

@@ -87,13 +87,17 @@ class GrowingProposer(Proposer):
 
     def score(self, estimates: Tensor, depth: int) -> Scores:
         """What follows nodes at one depth, filtered as the model's own logits are."""
+        position = self.decoder.count + depth
+        states = self.guided(estimates, position)
+        return self.score_states(states, position.expand(-1, states.shape[1]))
+
+    def score_states(self, states: Tensor, positions: Tensor) -> Scores:
+        """Count a pass, whose `states` [images, n, width] predict `positions`, the least first."""
         decoder = self.decoder
-        position = decoder.count + depth
-        self._passes += position[:, 0] < decoder.layout.length - 1
-        raw = self.drafter.head(self.guided(estimates, position))
+        self._passes += positions[:, 0] < decoder.layout.length - 1
         # A drafter that overflows must lose its drafts, and not fail the image.
-        finite = raw.nan_to_num(0.0).clamp(-MAX_LOGIT, MAX_LOGIT)
-        return decoder.engine.score(finite[:, None], position.expand(-1, raw.shape[1]))
+        finite = self.drafter.head(states).nan_to_num(0.0).clamp(-MAX_LOGIT, MAX_LOGIT)
+        return decoder.engine.score(finite[:, None], positions)
 
     def propose(self, ahead: Tensor, shared: SharedNoise) -> Proposal:
         decoder, tree = self.decoder, self.decoder.tree

@@ -21,6 +21,7 @@ class DynamicTreeDecoder(SpeculativeDecoder):
     """`tree` is only the chain of its depths. Drafts involve no chance, so each has q = 1."""
 
     drafts: GrowingProposer
+    grows_trees = True
 
     def __init__(self, setup: Setup, window: int, acceptance: Acceptance) -> None:
         if not isinstance(drafter := setup.proposer, LearnedDrafter) or window < 2:

@@ -26,6 +26,7 @@ class SpeculativeDecoder(RasterDecoder):
     """Node i of the tree is cached i slots after the root; the accepted path is then moved up."""
 
     state = ("drafts", "acceptance")
+    grows_trees = False  # whether a step shapes its own tree, in tensor code
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class SpeculativeDecoder(RasterDecoder):
             feed, tree.parent, tree.ancestors, predicted, verdict.token, engine.sampler
         )
         verdict = replace(verdict, token=tokens)
-        self.drafts.update(Verified(ahead, feed, scores, verdict, on_path, hidden))
+        self.drafts.update(Verified(ahead, feed, scores, verdict, on_path, hidden, tree.on_spine))
         self.keep_path(tree, on_path, engine)
         self.advance(self.commit(predicted, tokens, on_path))
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from vargen.acceleration import Method, parse_method
+from vargen.benchmark.variants import without_default_drafter
 from vargen.pipeline import VargenPipeline
 from vargen.runtime.progress import Stats
 
@@ -31,7 +32,7 @@ def time_images(
         known: For a video model, the tokens that each clip starts with.
         on_call: Gets the share of the whole work that each timed call was.
     """
-    named = {str(method): method for method in (parse_method("ar"), *methods)}
+    named = {str(one): without_default_drafter(one) for one in (parse_method("ar"), *methods)}
     batches = list(dict.fromkeys(batches))
     for batch in batches:
         calls: dict[str, list[tuple[float, list[Stats]]]] = {name: [] for name in named}

@@ -19,8 +19,8 @@ from vargen.acceleration import Method, parse_method, ready_methods
 from vargen.checkpoints.sources import Folder
 from vargen.models.base import Conditioning, Embedder, Prefix, Prompt
 from vargen.models.drafters.catalog import DRAFTERS
+from vargen.models.drafters.corrector import STATES, CorrectorConfig, CorrectorNetwork
 from vargen.models.drafters.folder import open_drafter
-from vargen.models.drafters.lookup import ABOVE, LookupConfig, LookupNetwork
 from vargen.models.layout import Layout
 from vargen.models.loading import load_model
 from vargen.pipeline import VargenPipeline
@@ -36,7 +36,7 @@ QUIET = 1e-4
 COPY_LOGIT = -30.0  # of an added code, beside its original's; far lower would make denormals
 COPY_DISTANCE = 3e-3  # from its original, so that the original comes first among neighbours
 # By a fused matrix's name, how many matrices lie one above another in it, and side by side.
-FUSED = {"qkv": (3, 1), "gate_up": (2, 1), "mix": (1, 2 + ABOVE)}
+FUSED = {"qkv": (3, 1), "gate_up": (2, 1), "context": (1, STATES + 1)}
 # The 15 copies of a draft are its nearest codes, so its 5 real neighbours take a k of 5 x 16.
 LIKE_SOURCE = {"lantern++": "lantern++:k=80"}
 
@@ -101,13 +101,14 @@ class StandIn(SelfDrafting):
                 weight = small[f"layers.0.{part}"] * (QUIET if writes else 1)
             yield name, _enlarged(name, weight, shape)
 
-    def drafter(self) -> LookupNetwork:
+    def drafter(self) -> CorrectorNetwork:
         """The small model's drafter, at the size that `vargen train-drafter` would give this."""
         entry = DRAFTERS[f"{SOURCE}-drafter"]
         small = open_drafter(Folder(entry.place), entry.alias, self.small).state_dict()
         with torch.device("meta"):
-            large = LookupNetwork(LookupConfig.suiting(self.core))
-        weights = {"edges": self._wide(small.pop("edges"))}
+            large = CorrectorNetwork(CorrectorConfig.suiting(self))
+        weights = {"kinds": self._wide(small.pop("kinds"))}
+        weights["codes"] = small.pop("codes")[self.originals]
         for name, weight in small.items():
             weights[name] = _enlarged(name, weight, large.get_parameter(name).shape)
         large.load_state_dict(weights, assign=True)

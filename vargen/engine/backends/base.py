@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,12 @@ from vargen.models.transformer.core import CoreConfig
 from vargen.utils.errors import VargenError
 
 if TYPE_CHECKING:
-    from vargen.engine.backends.operations import Operations
-    from vargen.engine.noise import Noise
+    from vargen.engine.backends.operations import Drafts, Operations
+    from vargen.engine.last_pass import LastPass
+    from vargen.engine.noise import SharedNoise
     from vargen.engine.step import Engine
     from vargen.engine.tree import Tree
+    from vargen.models.drafters.folder import Drafter
 
 
 @dataclass(frozen=True)
@@ -54,26 +56,33 @@ class Inputs:
 Denoiser = Callable[..., tuple[Tensor, Tensor, Tensor]]  # see `diffusion.TorchHead`
 
 
-class FusedLookup(Protocol):
-    """A back end's own way to run a lookup drafter, on a batch's guided `states`."""
+class Round(NamedTuple):
+    """One step's drafting, by one of vargen's own drafters.
 
-    def draft(
-        self,
-        engine: Engine,
-        tree: Tree,
-        noise: Noise,
-        sequence: tuple[Tensor, Tensor],
-        states: Tensor,
-        surroundings: tuple[Tensor, Tensor],
-        passes: Tensor,
-        with_q: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """A `Proposal`'s candidates, offered and q. `sequence` is a decoder's tokens and count."""
+    Attributes:
+        shared: The noise of the position after each depth of the tree.
+        passes: Gains the passes that are made for each image, int64 [images].
+        sweeps: The most passes over a chain, for a corrector.
+        with_q: If false, `q` may be left empty.
+    """
 
-    def keep(
-        self, engine: Engine, states: Tensor, hidden: Tensor, positions: Tensor, wanted: Tensor
-    ) -> None:
-        """Store the states, [images, branches, n, width], of the `wanted` inputs, guided."""
+    engine: Engine
+    tree: Tree
+    memory: LastPass
+    shared: SharedNoise
+    passes: Tensor
+    sweeps: int
+    with_q: bool
+
+
+class FusedDrafter(Protocol):
+    """A back end's own way to run one of vargen's drafters."""
+
+    def suits(self, engine: Engine, tree: Tree) -> bool:
+        """Whether it can draft that tree for that engine, and the trees of narrower windows."""
+
+    def draft(self, task: Round) -> Drafts:
+        """The children of every node."""
 
 
 class Backend(ABC):
@@ -131,8 +140,8 @@ class Backend(ABC):
         """If it has one that suits these weights of a diffusion head."""
         return None
 
-    def fused_lookup(self, weights: Mapping[str, Tensor]) -> FusedLookup | None:
-        """If it has one, for a `LookupNetwork`'s state dict."""
+    def fused_drafter(self, weights: Drafter) -> FusedDrafter | None:
+        """If it has one for this kind of drafter."""
         return None
 
 

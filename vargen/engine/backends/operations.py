@@ -17,6 +17,7 @@ from vargen.engine.feed import Feed
 from vargen.engine.graphs import Step
 from vargen.engine.jacobi import JacobiDrafts
 from vargen.engine.kv_cache import per_branch
+from vargen.engine.last_pass import LastPass
 from vargen.engine.noise import Noise, Purpose, SharedNoise
 from vargen.engine.sampler import EVERY_LANE, Sampler
 from vargen.engine.scores import Scores, draw
@@ -270,6 +271,32 @@ class Operations:
         jacobi.drafted.scatter_(1, index, True)
         rows = torch.where(live, positions % jacobi.ring, jacobi.discard)
         jacobi.draft_probs[jacobi.images, rows] = p
+
+    def keep(
+        self,
+        memory: LastPass,
+        sampler: Sampler,
+        feed: Feed,
+        hidden: Tensor,
+        chosen: Tensor,
+        on_path: Tensor,
+        on_spine: Tensor,
+    ) -> None:
+        """Remember a pass for a drafter: its spine, and over that the accepted path's states.
+
+        Args:
+            hidden: The model's states, float32 [images, branches, inputs, width].
+            chosen: The seed's own choice after each input.
+            on_spine: Which inputs are first choices all the way, bool [images or 1, inputs].
+        """
+        predicted, spine = feed.positions + 1, on_spine & feed.active
+        states = sampler.guide(hidden, predicted)
+        for kept in (spine, on_path):
+            index = torch.where(kept, predicted, memory.length)
+            memory.states.scatter_(1, index[..., None].expand_as(states), states)
+        memory.fed.scatter_(1, torch.where(spine, feed.positions, memory.length), feed.tokens)
+        memory.tokens.scatter_(1, torch.where(spine, predicted, memory.length), chosen)
+        memory.last.copy_(torch.where(spine | on_path, predicted, 0).amax(1, keepdim=True))
 
     def commit(
         self,

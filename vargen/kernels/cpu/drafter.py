@@ -1,4 +1,4 @@
-"""The kernel's view of a lookup drafter; see `drafter.c`."""
+"""The kernel's view of vargen's own drafters; see `drafter.h`."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ class Drafter(Structure):
     """The weights. The head's are the model's own."""
 
     _fields_ = (
-        *fields(Matrix, "mix head_hidden head"),
+        *fields(Matrix, "context mix gate head_hidden head"),
         ("blocks", POINTER(Matrix)),
-        *fields(c_void_p, "edges ones"),
-        *fields(c_int64, "block_count width vocab"),
+        *fields(c_void_p, "kinds codes ones"),
+        *fields(c_int64, "block_count width vocab rank"),
         ("norm_eps", c_double),
     )
 
@@ -35,23 +35,38 @@ class PackedDrafter:
     def __init__(
         self, kernel: Kernel, weights: Mapping[str, Tensor], norm_eps: float, model: Network
     ) -> None:
-        """`weights` are a `LookupNetwork`'s state dict, in float32."""
-        matrices = [weights["mix.weight"]]
+        """`weights` are the state dict of either kind of drafter, in float32."""
+        self._held: list[Tensor] = []
+
+        def packed(weight: Tensor | None) -> Matrix:
+            if weight is None:
+                return Matrix()
+            self._held += (parts := quantise(kernel, weight))
+            return describe(*parts)
+
+        def address(table: Tensor | None) -> int | None:
+            if table is None:
+                return None
+            self._held.append(table.contiguous())
+            return self._held[-1].data_ptr()
+
+        blocks = []
         for index in range(sum(key.endswith(".down.weight") for key in weights)):
             halves = weights[f"blocks.{index}.gate_up.weight"].unflatten(0, (2, -1))
-            matrices.append(F.pad(halves, (0, 0, 0, -halves.shape[1] % PANEL)).flatten(0, 1))
-            matrices.append(weights[f"blocks.{index}.down.weight"])
-        self._parts = [quantise(kernel, matrix) for matrix in matrices]
-        self._vectors = weights["edges"].contiguous(), padded_vector(torch.ones(model.width))
-        mix, *blocks = (describe(*parts) for parts in self._parts)
+            blocks.append(packed(F.pad(halves, (0, 0, 0, -halves.shape[1] % PANEL)).flatten(0, 1)))
+            blocks.append(packed(weights[f"blocks.{index}.down.weight"]))
+        codes = weights.get("codes")
         self.view = Drafter(
-            mix,
+            *(packed(weights.get(f"{name}.weight")) for name in ("context", "mix", "gate")),
             model.head_hidden,
             model.head,
             (Matrix * len(blocks))(*blocks),
-            *(vector.data_ptr() for vector in self._vectors),
+            address(weights["edges" if codes is None else "kinds"]),
+            address(codes),
+            address(padded_vector(torch.ones(model.width))),
             len(blocks) // 2,
             model.width,
             model.outputs,
+            0 if codes is None else codes.shape[1],
             norm_eps,
         )

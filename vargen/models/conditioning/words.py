@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice, product
 from typing import Any
 
 import regex
@@ -102,6 +103,14 @@ class Terms:
     def names(self) -> list[str]:
         """Every term, in the order of the embeddings."""
         return [term for group in self.groups.values() for term in group.terms] + self.words
+
+    def combinations(self, most: int) -> list[str]:
+        """Prompts with a term of each required group and at most one of each other group."""
+        if not any(group.required for group in self.groups.values()):
+            return []
+        choices = [[*group.terms, *[""] * (not group.required)] for group in self.groups.values()]
+        each = (", ".join(filter(None, terms)) for terms in product(*choices))
+        return list(islice(filter(None, each), most))
 
     def ordered(self, names: Sequence[str]) -> Terms:
         """The same terms, with these as their `names`. Raises `TypeError` if they cannot be."""

@@ -38,6 +38,10 @@ _LANTERN = Licence(
 LICENCES.update({place: _LANTERN for place in _PLACES.values() if isinstance(place, str)})
 
 
+# The bundled drafters of format 1. The pictures and runs of arithmetic 1 were drafted by these.
+LOOKUP_DRAFTERS = BUNDLED / "drafters" / "format-1"
+
+
 def find_drafter(name: str) -> DrafterEntry | None:
     """The entry with this alias or hub id, in any case."""
     name = name.lower()

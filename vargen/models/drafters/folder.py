@@ -15,16 +15,20 @@ from vargen.checkpoints.checkpoint import open_checkpoint
 from vargen.checkpoints.config_file import Settings
 from vargen.checkpoints.sources import Folder
 from vargen.models.base import Model
+from vargen.models.drafters.corrector import CorrectorConfig, CorrectorNetwork
 from vargen.models.drafters.lookup import LookupConfig, LookupNetwork
 from vargen.utils.errors import VargenError, VargenWarning
 from vargen.utils.files import check_version, read_json, write_bytes, write_json
 
 DRAFTER_TYPE = "vargen-drafter"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+STATE_FILE = "drafter-state.pt"
 SHAPE = ("width", "layers", "heads", "ffn_width", "vocab_size")
-MAX_SIZES = {"ffn_width": 2**20, "blocks": 64}
+MAX_SIZES = {"ffn_width": 2**20, "blocks": 64, "rank": 2**16}
+
+Drafter = CorrectorNetwork | LookupNetwork  # of format 2, and of format 1
 
 
 def shape_of(model: Model) -> dict[str, int]:
@@ -70,11 +74,15 @@ class Target:
         if self.is_met_by(model):
             return
         if shape_of(model) != self.shape or list(model.grid) != self.grid:
-            raise VargenError(
-                f"{drafter} is a drafter for {self.name}, and {model.name} is another model. "
-                "Train one for it with `vargen train-drafter`, or omit draft."
-            )
+            raise self.refusal(model, drafter)
         warn_of_other_weights(drafter, self.name, model.name)
+
+    def refusal(self, model: Model, drafter: str) -> VargenError:
+        """For a model of another shape."""
+        return VargenError(
+            f"{drafter} is a drafter for {self.name}, and {model.name} is another model. "
+            "Train one for it with `vargen train-drafter`, or omit draft."
+        )
 
 
 def warn_of_other_weights(drafter: str, trained_for: str, model: str) -> None:
@@ -88,7 +96,7 @@ def warn_of_other_weights(drafter: str, trained_for: str, model: str) -> None:
 
 
 def save_drafter(
-    folder: Path, network: LookupNetwork, target: Target, training: dict[str, Any]
+    folder: Path, network: CorrectorNetwork, target: Target, training: dict[str, Any]
 ) -> None:
     """Write a drafter, in float16. The config goes last, as it marks the folder as a drafter."""
     limit = torch.finfo(torch.float16).max
@@ -98,13 +106,13 @@ def save_drafter(
     }
     write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(halves))
     header = {"model_type": DRAFTER_TYPE, "format_version": FORMAT_VERSION}
-    sizes = {key: getattr(network.config, key) for key in MAX_SIZES}
+    sizes = {key: getattr(network.config, key) for key in (*MAX_SIZES, "reads_prompt")}
     write_json(
         folder / CONFIG_FILE, header | sizes | {"target": asdict(target), "training": training}
     )
 
 
-def read_config(path: Path) -> tuple[LookupConfig, Target]:
+def read_config(path: Path) -> tuple[CorrectorConfig | LookupConfig, Target]:
     """Read and check a drafter's config.json."""
     record = read_json(path)
     check_version(record, FORMAT_VERSION, path)
@@ -120,15 +128,28 @@ def read_config(path: Path) -> tuple[LookupConfig, Target]:
         if not isinstance(target.get(key), kind):
             raise target.invalid(key, "text" if kind is str else "a list")
     shape = {key: size(target.section("shape"), key) for key in SHAPE}
-    sizes = {key: size(settings, key, most) for key, most in MAX_SIZES.items()}
     found = Target(target.get("name"), shape, target.get("grid"), target.get("fingerprint"))
-    return LookupConfig(shape["width"], **sizes), found
+    ffn_width, blocks = (size(settings, key, MAX_SIZES[key]) for key in ("ffn_width", "blocks"))
+    if record["format_version"] == 1:
+        return LookupConfig(shape["width"], ffn_width, blocks), found
+    if not isinstance(reads_prompt := settings.get("reads_prompt"), bool):
+        raise settings.invalid("reads_prompt", "true or false")
+    own = (ffn_width, blocks, size(settings, "rank", MAX_SIZES["rank"]), reads_prompt)
+    return CorrectorConfig(shape["width"], shape["vocab_size"], *own), found
 
 
-def open_drafter(folder: Folder, name: str, model: Model, file: str = "") -> LookupNetwork:
-    """Read what `save_drafter` wrote, in float32, if it suits the model."""
+def open_drafter(folder: Folder, name: str, model: Model, file: str = "") -> Drafter:
+    """Read a drafter of either format, in float32, if it suits the model."""
+    if file == STATE_FILE:  # whose weights are for states of unit size
+        raise VargenError(f"{name} is the state of a drafter's training. Name its folder instead.")
     config, target = read_config(folder.file(CONFIG_FILE))
-    target.check(model, name)
+    network: Drafter
     with torch.device("meta"):
-        network = LookupNetwork(config)
+        if isinstance(config, LookupConfig):
+            network = LookupNetwork(config)
+        elif config.reads_prompt == model.prompts_every_position:
+            network = CorrectorNetwork(config)
+        else:
+            raise target.refusal(model, name)
+    target.check(model, name)
     return open_checkpoint(folder.file(file or WEIGHTS_FILE)).fill(network)

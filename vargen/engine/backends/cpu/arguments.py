@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vargen.engine.backends.cpu.replay import Argument
+from vargen.engine.last_pass import LastPass
 from vargen.engine.noise import Noise
 from vargen.engine.sampler import EVERY_LANE, Sampler
 from vargen.models.base import Embedder
@@ -56,6 +57,11 @@ def sampler_fields(sampler: Sampler, images: int, lanes: slice = EVERY_LANE) -> 
 def noise_fields(noise: Noise, images: int) -> list[Argument]:
     """A `Noise`."""
     return [held(x, torch.int64, images) for x in (noise.keys, noise.steps)]
+
+
+def memory_fields(memory: LastPass) -> list[Argument]:
+    """A `Memory`."""
+    return [memory.tokens, memory.fed, memory.count, memory.last, memory.states]
 
 
 def embedder_fields(embedder: Embedder) -> list[Argument]:

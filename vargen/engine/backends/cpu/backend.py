@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vargen.engine.backends.base import Backend, Inputs
 from vargen.engine.backends.cpu.arguments import fitted, held, new
-from vargen.engine.backends.cpu.lookup import KernelLookup
+from vargen.engine.backends.cpu.drafter import KernelDrafter
 from vargen.engine.backends.cpu.operations import CpuOperations
 from vargen.engine.backends.cpu.quantisation import quantise_model
 from vargen.engine.backends.cpu.replay import run
@@ -21,6 +21,7 @@ from vargen.kernels.cpu.binding import LANES, PANEL, Kernel
 from vargen.kernels.cpu.denoise import KernelHead
 from vargen.kernels.cpu.matrices import PARTS, Int8Linear, describe, multiply, round_up
 from vargen.models.base import Stack
+from vargen.models.drafters.folder import Drafter
 from vargen.utils.arithmetic import wide
 
 
@@ -122,8 +123,8 @@ class CpuBackend(Backend):
         whole_panels = not any(side % PANEL for side in weights["input.weight"].shape)
         return KernelHead(self.kernel, weights, blocks) if whole_panels else None
 
-    def fused_lookup(self, weights: Mapping[str, Tensor]) -> KernelLookup:
-        return KernelLookup(self.kernel, weights, self.network)
+    def fused_drafter(self, weights: Drafter) -> KernelDrafter:
+        return KernelDrafter(self.kernel, weights, self.network)
 
     def _logits(self, states: Tensor) -> Tensor:
         network = self.network

@@ -15,6 +15,7 @@ from vargen.engine.backends.cpu.arguments import (
     embedder_fields,
     fitted,
     held,
+    memory_fields,
     new,
     noise_fields,
     sampler_fields,
@@ -24,6 +25,7 @@ from vargen.engine.feed import Feed
 from vargen.engine.fused import FusedScores, Source
 from vargen.engine.graphs import Step
 from vargen.engine.jacobi import GUESSES, JacobiDrafts
+from vargen.engine.last_pass import LastPass
 from vargen.engine.noise import Noise, SharedNoise
 from vargen.engine.sampler import EVERY_LANE, Sampler
 from vargen.engine.scores import Scores
@@ -240,6 +242,29 @@ class CpuOperations(Operations):
         shape = (positions.shape[0], max(p.shape[1], positions.shape[1]))
         p, tokens = fitted(p, FLOAT, *shape, jacobi.noise.vocab_size), fitted(tokens, INT, *shape)
         self.run("redraw", *_jacobi_fields(jacobi, positions, live), p, tokens, shape[1])
+
+    def keep(
+        self,
+        memory: LastPass,
+        sampler: Sampler,
+        feed: Feed,
+        hidden: Tensor,
+        chosen: Tensor,
+        on_path: Tensor,
+        on_spine: Tensor,
+    ) -> None:
+        shape = (memory.states.shape[0], feed.positions.shape[1])
+        branches, width, trees = hidden.shape[1], memory.states.shape[-1], on_spine.shape[0]
+        self.run(
+            "keep",
+            *sampler_fields(sampler, shape[0]),
+            *memory_fields(memory),
+            held(hidden, FLOAT, shape[0], branches, shape[1], width),
+            *(fitted(x, INT, *shape) for x in (feed.tokens, feed.positions, chosen)),
+            *(fitted(x, BOOL, *shape) for x in (feed.active, on_path)),
+            fitted(on_spine, BOOL, shape[0] if trees > 1 else 1, shape[1]),
+            *(shape[0], branches, shape[1], trees, width),
+        )
 
     def commit(
         self,

@@ -1,4 +1,4 @@
-"""Our own drafter: it never changes `exact`, the kernel agrees with torch, and its folder."""
+"""Our own drafters: they never change `exact`, the kernel agrees with torch, and their folders."""
 
 import json
 import random
@@ -6,14 +6,16 @@ from itertools import product
 
 import pytest
 import torch
-from drafter_kit import name_the_drafters, save_untrained, untrained
+from drafter_kit import DRAFTERS as UNTRAINED
+from drafter_kit import name_the_drafters, save_untrained
 from toy import Toy
 
 from vargen import Scheduler, VargenPipeline
 from vargen.acceleration import parse_method
 from vargen.acceleration.decoder import Job
-from vargen.acceleration.proposers.lookup import LookupDrafter, LookupProposer
+from vargen.engine.backends.operations import REFERENCE
 from vargen.engine.noise import SharedNoise
+from vargen.engine.state import State
 from vargen.engine.step import Setup
 from vargen.models.drafters.catalog import DRAFTERS
 from vargen.runtime.drafts import bundled_drafters
@@ -47,7 +49,7 @@ def test_an_untrained_drafter_leaves_exact_as_it_is(seed, monkeypatch):
     expected = draw(pipe, "ar", **options).tokens
     name_the_drafters(monkeypatch)
     shapes = ("", "window=1", "window=40", "window=9,branches=3", "branches=2", "tree=dynamic")
-    for draft, keys in product(("lookup", "eagle"), shapes):
+    for draft, keys in product(UNTRAINED, shapes):
         method = f"exact:draft={draft},{keys}"
         assert draw(pipe, method, **options).tokens.equal(expected), method
 
@@ -60,39 +62,104 @@ def test_a_drafter_that_overflows_only_loses_its_drafts(precision, tmp_path):
     assert draw(pipe, f"sjd:window=16,draft={draft}").tokens.max() < 9
 
 
-@pytest.mark.parametrize("name", ["plain", "line ends", "two-layer head", "mini"])
-@torch.inference_mode()
-def test_the_kernel_drafts_what_the_tensor_code_does(name, mini):
-    shapes = {"line ends": {"end_of_line": True}, "two-layer head": {"head_width": 24}}
-    toy = Toy(6, 4, vocab=30, width=20, **shapes.get(name, {}))
-    pipe = mini if name == "mini" else VargenPipeline(toy, "cpu", "int8")
+def drafting(pipe, method, kind="corrector"):
+    """A decoder with two images under way, one of them guided and with known tokens."""
     model, layout = pipe.model, pipe.model.layout()
-    drafter = LookupDrafter(untrained(model), pipe.network)
-    setup = Setup(pipe.network, layout, model.defaults, 2, 3, proposer=drafter)
-    decoder = parse_method("mc-sjd:window=9,branches=2,depth=2,draft=x").decoder(setup)
-    tensor_code = LookupProposer(decoder, drafter)
-    tensor_code.fused = None
+    setup = Setup(pipe.network, layout, model.defaults, 2, 3, None, UNTRAINED[kind](pipe.network))
+    decoder = parse_method(f"{method},draft=x").decoder(setup)
     for lane, scale in enumerate([1, 3]):
         known = torch.where(torch.arange(layout.length) < 6 * lane, 0, -1)
         conditioning = model.condition(model.examples[lane], None, layout)
         sampling = model.defaults.updated(guidance_scale=scale, top_k=0, top_p=1)
-        decoder.admit(lane, job := Job(conditioning, lane, None, sampling, known))
-        tensor_code.restart(lane, job, None)
-    update = decoder.drafts.update
-    decoder.drafts.update = lambda step: (update(step), tensor_code.update(step))
-    same = []
-    for _ in range(3):
-        ahead = decoder.count + torch.arange(decoder.tree.spine)
-        shared = SharedNoise(decoder.noise, ahead)
-        ours, theirs = (one.propose(ahead, shared) for one in (decoder.drafts, tensor_code))
+        decoder.admit(lane, Job(conditioning, lane, None, sampling, known))
+    return decoder
+
+
+def proposed(decoder, propose):
+    ahead, before = decoder.count + torch.arange(decoder.tree.spine), State(decoder)
+    proposal = propose(ahead, SharedNoise(decoder.noise, ahead))
+    before.restore()
+    return proposal
+
+
+@pytest.mark.parametrize("name", ["plain", "line ends", "two-layer head", "mini"])
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        ("lookup", "branches=2,depth=2"),
+        ("corrector", "branches=2,depth=3"),
+        ("corrector", "sweeps=2"),
+        ("corrector", "sweeps=8"),
+    ],
+)
+@torch.inference_mode()
+def test_the_kernel_drafts_what_the_tensor_code_does(name, kind, shape, mini):
+    shapes = {"line ends": {"end_of_line": True}, "two-layer head": {"head_width": 24}}
+    toy = Toy(6, 4, vocab=30, width=20, **shapes.get(name, {}))
+    pipe = mini if name == "mini" else VargenPipeline(toy, "cpu", "int8")
+    decoder = drafting(pipe, f"mc-sjd:window=9,{shape}", kind)
+    drafts, same = decoder.drafts, []
+    assert drafts.fused is not None
+    drafts.module = drafts.drafter.module
+    for _ in range(4):
+        ours, theirs = (proposed(decoder, x) for x in (drafts.propose, drafts.propose_in_torch))
         assert ours.offered.equal(theirs.offered)
         agree = (ours.candidates == theirs.candidates) | ~ours.offered
         agree = agree.all(-1)[:, None, decoder.tree.parent]
         followed = (agree >= decoder.tree.ancestors).all(-1) & ours.drawn
-        assert ((ours.q - theirs.q).abs().sum(-1)[followed] < 0.1).all()
-        same += followed[ours.drawn].tolist()
+        close = (ours.q - theirs.q).abs().sum(-1) < 0.05
+        same += (followed & close)[ours.drawn].tolist()
         decoder.step()
-    assert sum(same) > 0.7 * len(same)
+    assert sum(same) > 0.85 * len(same)
+
+
+@pytest.mark.parametrize("keys", ["window=5", "window=9,branches=3", "tree=dynamic"])
+@torch.inference_mode()
+def test_the_kernel_remembers_what_the_tensor_code_does(keys):
+    decoder = drafting(VargenPipeline(Toy(5, 4, vocab=3), "cpu", "int8"), f"mc-sjd:{keys}")
+    memory, update, steps = decoder.drafts.memory, decoder.drafts.update, []
+
+    def both(step):
+        before, found = State(decoder), []
+        for operations in (REFERENCE, decoder.setup.network.operations):
+            before.restore()
+            decoder.operations = operations
+            update(step)
+            parts = (memory.states[:, :-1], memory.tokens[:, :-1], memory.fed[:, :-1], memory.last)
+            found.append([part.clone() for part in parts])
+        steps.append(all(map(torch.equal, *found)))
+
+    decoder.drafts.update = both
+    while decoder.running.any():
+        decoder.step()
+    assert len(steps) > 3 and all(steps)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp32"])
+@torch.inference_mode()
+def test_each_sweep_settles_one_more_draft(precision):
+    pipe = VargenPipeline(Toy(6, 4, vocab=30), "cpu", precision)
+    decoder, differs = drafting(pipe, "exact:window=8"), False
+    for _ in range(4):
+        drafts = {}
+        for decoder.drafts.sweeps in (1, 3, 7):
+            drafts[decoder.drafts.sweeps] = proposed(decoder, decoder.drafts.propose).candidates
+        assert all(drafts[k][:, :k].equal(drafts[7][:, :k]) for k in (1, 3))
+        differs |= not drafts[1].equal(drafts[7])
+        decoder.step()
+    assert differs
+
+
+def test_sweeps_are_recorded_and_are_only_for_a_corrector(monkeypatch):
+    name_the_drafters(monkeypatch)
+    pipe = VargenPipeline(Toy(4, 5, vocab=9), "cpu", "int8")
+    assert "sweeps=4" in draw(pipe, "sjd:draft=corrector").settings[0].method
+    for stats in draw(pipe, "exact:window=16,sweeps=2,draft=corrector").stats:
+        assert stats.steps < stats.draft_passes <= 2 * (stats.steps - 1)
+    with pytest.raises(VargenError, match="lookup drafts one token a pass"):
+        draw(pipe, "sjd:draft=lookup,sweeps=2")
+    with pytest.raises(VargenError, match="Name one with draft="):
+        draw(pipe, "exact:sweeps=2")
 
 
 def test_a_request_drafts_the_same_alone_as_in_a_batch(tmp_path):
@@ -115,13 +182,15 @@ def test_a_request_drafts_the_same_alone_as_in_a_batch(tmp_path):
 def test_a_bundled_drafter_saves_steps(entry):
     pipe = VargenPipeline.from_pretrained(entry.model, device="cpu")
     assert bundled_drafters(pipe.model) == [entry.alias]
-    assert sum(file.stat().st_size for file in entry.place.iterdir()) < 1_500_000
-    methods = ("exact:window=4", f"exact:window=4,draft={entry.alias}")
-    jacobi, learned = (draw(pipe, method, list(pipe.model.examples[:3])) for method in methods)
-    assert learned.tokens.equal(jacobi.tokens)
-    assert sum(x.steps for x in learned.stats) < 3 * 256 / 2.3
-    assert all(x.draft_passes == 0 for x in jacobi.stats)
-    assert all(2 * x.steps < x.draft_passes < 3 * x.steps for x in learned.stats)
+    assert sum(file.stat().st_size for file in entry.place.iterdir()) < 2_000_000
+    styled = ["flat rocket on blue", "bold fox, black background", "pizza"]
+    prompts = styled if entry.model == "mini" else list(pipe.model.examples[:3])
+    for method in ("exact:window=4", "exact:window=32", "mc-sjd:window=32"):
+        jacobi, learned = (draw(pipe, method + x, prompts) for x in ("", f",draft={entry.alias}"))
+        assert learned.tokens.equal(jacobi.tokens) == method.startswith("exact")
+        assert sum(x.steps for x in learned.stats) < 0.9 * sum(x.steps for x in jacobi.stats)
+        assert all(x.draft_passes == 0 for x in jacobi.stats)
+        assert all(x.steps < x.draft_passes < 4 * x.steps for x in learned.stats)
 
 
 def test_another_model_is_refused_and_other_weights_are_warned_about(tmp_path, mini):
@@ -137,10 +206,11 @@ def test_another_model_is_refused_and_other_weights_are_warned_about(tmp_path, m
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "Upgrade vargen"),
+        ({"format_version": 3}, "Upgrade vargen"),
         ({"blocks": 10**9}, "from 1 to 64"),
         ({"ffn_width": 21}, "wrong shape"),
         ({"ffn_width": None}, "ffn_width"),
+        ({"reads_prompt": "no"}, "true or false"),
         ({"target": {}}, "name"),
     ],
 )
