@@ -4,10 +4,15 @@ from dataclasses import replace
 
 import torch
 
+from vargen.acceleration import parse_method
+from vargen.acceleration.decoder import Job
 from vargen.acceleration.proposers.corrector import CorrectorDrafter
 from vargen.acceleration.proposers.eagle import EagleDrafter
 from vargen.acceleration.proposers.lookup import LookupDrafter
 from vargen.checkpoints.checkpoint import Checkpoint
+from vargen.engine.noise import SharedNoise
+from vargen.engine.state import State
+from vargen.engine.step import Setup
 from vargen.models.drafters.corrector import CorrectorConfig, CorrectorNetwork
 from vargen.models.drafters.eagle import NAMES, LlamaGenEagle
 from vargen.models.drafters.folder import Target, save_drafter
@@ -73,3 +78,23 @@ def name_the_drafters(monkeypatch):
     monkeypatch.setattr(
         "vargen.runtime.loaded_method.load_drafter", lambda network, name: DRAFTERS[name](network)
     )
+
+
+def drafting(pipe, method, kind="corrector"):
+    """A decoder with two images under way, one of them guided and with known tokens."""
+    model, layout = pipe.model, pipe.model.layout()
+    setup = Setup(pipe.network, layout, model.defaults, 2, 3, None, DRAFTERS[kind](pipe.network))
+    decoder = parse_method(f"{method},draft=x").decoder(setup)
+    for lane, scale in enumerate([1, 3]):
+        known = torch.where(torch.arange(layout.length) < 6 * lane, 0, -1)
+        conditioning = model.condition(model.examples[lane], None, layout)
+        sampling = model.defaults.updated(guidance_scale=scale, top_k=0, top_p=1)
+        decoder.admit(lane, Job(conditioning, lane, None, sampling, known))
+    return decoder
+
+
+def proposed(decoder, propose):
+    ahead, before = decoder.count + decoder.tree.nodes[: decoder.tree.spine], State(decoder)
+    proposal = propose(ahead, SharedNoise(decoder.noise, ahead))
+    before.restore()
+    return proposal

@@ -7,16 +7,12 @@ from itertools import product
 import pytest
 import torch
 from drafter_kit import DRAFTERS as UNTRAINED
-from drafter_kit import name_the_drafters, save_untrained
+from drafter_kit import drafting, name_the_drafters, proposed, save_untrained
 from toy import Toy
 
 from vargen import Scheduler, VargenPipeline
-from vargen.acceleration import parse_method
-from vargen.acceleration.decoder import Job
 from vargen.engine.backends.operations import REFERENCE
-from vargen.engine.noise import SharedNoise
 from vargen.engine.state import State
-from vargen.engine.step import Setup
 from vargen.models.drafters.catalog import DRAFTERS
 from vargen.runtime.drafts import bundled_drafters
 from vargen.utils.errors import VargenError, VargenWarning
@@ -60,26 +56,6 @@ def test_a_drafter_that_overflows_only_loses_its_drafts(precision, tmp_path):
     draft = save_untrained(tmp_path, pipe.model, size=1e5)
     assert draw(pipe, f"exact:window=16,draft={draft}").tokens.equal(draw(pipe, "ar").tokens)
     assert draw(pipe, f"sjd:window=16,draft={draft}").tokens.max() < 9
-
-
-def drafting(pipe, method, kind="corrector"):
-    """A decoder with two images under way, one of them guided and with known tokens."""
-    model, layout = pipe.model, pipe.model.layout()
-    setup = Setup(pipe.network, layout, model.defaults, 2, 3, None, UNTRAINED[kind](pipe.network))
-    decoder = parse_method(f"{method},draft=x").decoder(setup)
-    for lane, scale in enumerate([1, 3]):
-        known = torch.where(torch.arange(layout.length) < 6 * lane, 0, -1)
-        conditioning = model.condition(model.examples[lane], None, layout)
-        sampling = model.defaults.updated(guidance_scale=scale, top_k=0, top_p=1)
-        decoder.admit(lane, Job(conditioning, lane, None, sampling, known))
-    return decoder
-
-
-def proposed(decoder, propose):
-    ahead, before = decoder.count + torch.arange(decoder.tree.spine), State(decoder)
-    proposal = propose(ahead, SharedNoise(decoder.noise, ahead))
-    before.restore()
-    return proposal
 
 
 @pytest.mark.parametrize("name", ["plain", "line ends", "two-layer head", "mini"])

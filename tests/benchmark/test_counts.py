@@ -17,6 +17,9 @@ from vargen.benchmark.speed.counts import Weightless, count_records, count_step
 def test_a_step_at_the_xl_shape_is_within_its_budget(vargen):
     options = ["--model", "llamagen-xl-t2i-512", "--random-weights", "--batch", 32]
     rows = [json.loads(line) for line in vargen("speed", *options, "--counts", "--json").lines]
+    one, four = (rows.pop(4) for _ in range(2))
+    assert (one["sweeps"], four["sweeps"], four["launches"] - one["launches"]) == (1, 4, 3 * 8)
+    assert (four["bytes"] - one["bytes"]) / 3 < 0.06 * rows[1]["bytes"]
     keys = ("method", "batch", "window", "launches_around_pass")
     assert [[row[key] for key in keys] for row in rows] == [
         ["ar", 1, 1, 7],

@@ -5,9 +5,10 @@ from itertools import islice
 
 import pytest
 import torch
+from drafter_kit import drafting, name_the_drafters, proposed
 from family_kit import assert_close, read_case, save_case, save_weights
 from support import branch_logits
-from toy import Toy
+from toy import Laden, Toy
 from triton_kit import DEVICE, MARKS, NARROW, ON_CARD, slow
 
 from vargen import VargenError, VargenPipeline, VargenWarning
@@ -142,6 +143,46 @@ def test_fused_drafts_take_the_steps_of_torchs(end_of_line):
     )
     assert ours.tokens.equal(theirs.tokens)
     assert ours.stats[0].steps == theirs.stats[0].steps < 12
+
+
+@pytest.mark.parametrize(
+    ("method", "design"),
+    [
+        ("exact:window=5,sweeps=2", {"end_of_line": True}),
+        ("sjd:window=3", {"head_width": 24}),
+        ("exact:window=5,branches=2", {}),
+    ],
+)
+def test_the_fused_corrector_takes_the_steps_of_torchs(method, design, monkeypatch):
+    name_the_drafters(monkeypatch)
+    model = (Toy if "head_width" in design else Laden)(rows=3, vocab=4, layers=1, **design)
+    options = {"seed": 0, "guidance_scale": [1, 3], "output_type": "tokens"}
+    ours, theirs = (
+        VargenPipeline(model, DEVICE, "fp32", backend=name)(
+            ["a", "bc"], method=f"{method},draft=corrector", **options
+        )
+        for name in ("triton", "torch")
+    )
+    assert ours.tokens.equal(theirs.tokens)
+    assert [(x.steps, x.tokens_processed) for x in ours.stats] == [
+        (x.steps, x.tokens_processed) for x in theirs.stats
+    ]
+
+
+@torch.inference_mode()
+def test_the_fused_corrector_gives_the_q_of_the_tensor_code():
+    model = Laden(rows=3, columns=4, vocab=20, layers=1)
+    decoder = drafting(
+        VargenPipeline(model, DEVICE, "fp32", backend="triton"), "sjd:window=7,sweeps=2"
+    )
+    drafts = decoder.drafts
+    drafts.module = drafts.drafter.module
+    for _ in range(3):
+        ours, theirs = (proposed(decoder, x) for x in (drafts.propose, drafts.propose_in_torch))
+        assert ours.drawn.equal(theirs.drawn) and ours.drawn.any()
+        assert ours.candidates[ours.drawn].equal(theirs.candidates[ours.drawn])
+        torch.testing.assert_close(ours.q[ours.drawn], theirs.q[ours.drawn], atol=1e-3, rtol=0)
+        decoder.step()
 
 
 def test_zipar_and_the_fused_sampler_draw_what_torch_does():

@@ -29,7 +29,7 @@ FEW = [
     ("exact:window=5", False),
     ("zip-jacobi:lag=2,window=2", True),
     ("locality:steps=3", True),
-    ("lantern:window=8,tree=dynamic,draft=lookup", False),
+    ("lantern:window=8,tree=dynamic,draft=corrector", False),
 ]
 
 
@@ -46,7 +46,7 @@ def both(monkeypatch):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that a tiny case has several blocks to a row, and several programs."""
-    monkeypatch.setattr(module, "_tile", lambda _: {"ROWS": 16, "BLOCK": 8})
+    monkeypatch.setattr(module, "tile", lambda _: {"ROWS": 16, "BLOCK": 8})
     monkeypatch.setattr(module, "BY_INPUT", {"ROWS": 16, "BLOCK": 2})
 
 

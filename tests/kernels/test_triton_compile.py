@@ -15,6 +15,7 @@ SHARED_KILOBYTES = {80: 163, 89: 99, 90: 227}  # the most that one program may h
 PRODUCTS = {"project", "project_heads", "project_residual", "attend"}
 OTHERS = {"list_slots", "join_chunks", "normalise", "silu", "sample", "verify", "guess", "redraw"}
 OTHERS |= {"lay_out", "embed", "tally", "accept", "commit", "advance"}
+OTHERS |= {"keep", "read_states", "read_tokens", "blend"}
 
 
 @pytest.fixture(scope="module")

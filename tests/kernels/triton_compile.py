@@ -24,6 +24,7 @@ from toy import Laden, Toy
 from triton.backends.compiler import GPUTarget
 
 from vargen.acceleration import parse_method
+from vargen.acceleration.proposers.corrector import CorrectorDrafter
 from vargen.benchmark.speed.counts import Weightless
 from vargen.engine.backends.base import Inputs
 from vargen.engine.backends.choice import BACKENDS, triton_types
@@ -32,6 +33,7 @@ from vargen.engine.backends.triton.backend import TritonBackend
 from vargen.engine.step import Setup
 from vargen.kernels.triton.launch import observing
 from vargen.models.catalog import CATALOG
+from vargen.models.drafters.corrector import CorrectorConfig, CorrectorNetwork
 from vargen.models.loading import load_model, random_model
 
 META = torch.device("meta")
@@ -40,6 +42,7 @@ OTHERS = {"janus-pro-7b": ["int4"], "mini": ["int8"]}
 # The first two run at every vocabulary and width. The others use more of the kernels' options.
 METHODS = ["ar", "sjd:window={}", "exact:window={}"]
 METHODS += ["mc-sjd:window={},branches=3,depth=1", "zip-jacobi:lag=2,window={}", "locality:steps=5"]
+METHODS.insert(2, "sjd:window={},draft=own,sweeps=2")
 
 
 class AbsentCard:
@@ -97,6 +100,10 @@ def operations(model, methods, lanes, window):
     network, seen = Weightless(model, "fp16"), []
     for method in methods:
         setup = Setup(network, model.layout(), model.defaults, lanes, window)
+        if "draft" in method:
+            with META:
+                weights = CorrectorNetwork(CorrectorConfig.suiting(model))
+            setup = replace(setup, proposer=CorrectorDrafter(weights, network))
         decoder = parse_method(method.format(window)).decoder(setup)
         with torch.no_grad(), observing(seen.append):
             decoder.step()
@@ -129,7 +136,8 @@ def main(capability, *flags):
         (case, partial(launches, *key), (1, 1, 301), (8, 32, 1024)) for key, case in cases.items()
     ]
     sizes = {(core.vocab_size, core.width) for core, _ in cases if core.vocab_size}
-    toys = [(Toy, *size, METHODS[:2]) for size in sorted(sizes)] + [(Laden, 16384, 4096, METHODS)]
+    toys = [(Toy, *size, METHODS[:2]) for size in sorted(sizes)]
+    toys += [(Toy, 16384, 1280, METHODS[2:3]), (Laden, 16384, 4096, METHODS)]
     for kind, vocab, width, methods in toys:
         with META:
             model = kind(rows=4, columns=6, vocab=vocab, width=width, layers=1)

@@ -217,7 +217,7 @@ def _count(pipe: VargenPipeline, plan: SpeedPlan, required: bool) -> list[Record
 def _print_counts(records: Sequence[Record]) -> None:
     rows = [
         (
-            *(row[key] for key in ("method", "batch", "window", "launches")),
+            *(row[key] for key in ("method", "batch", "window", "sweeps", "launches")),
             *(row[f"launches_{part}"] for part in ("around_pass", "per_layer")),
             f"{row['bytes'] / 1e6:.1f}",
             f"{row['bytes'] / row['least_bytes']:.2f}x",
@@ -226,8 +226,9 @@ def _print_counts(records: Sequence[Record]) -> None:
     ]
     if rows:
         show(f"\nA step on the triton back end at {records[0]['precision']}; counted, not timed:")
+        case = ("Method", "Batch", "Window", "Drafter's sweeps")
         launches = ("Launches", "Around the pass", "A layer")
-        print_table(("Method", "Batch", "Window", *launches, "MB", "Of weights and cache"), rows)
+        print_table((*case, *launches, "MB", "Of weights and cache"), rows)
 
 
 def _print_steps(found: dict[str, list[Record]]) -> None:

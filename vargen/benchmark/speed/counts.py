@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vargen.acceleration import Method, method_names, parse_method
+from vargen.acceleration.proposers.corrector import SWEEPS, CorrectorDrafter
 from vargen.engine.backends.base import Backend
 from vargen.engine.backends.choice import triton_types
 from vargen.engine.backends.triton.backend import TritonBackend
@@ -20,6 +21,7 @@ from vargen.engine.loaded_model import LoadedModel
 from vargen.engine.step import Setup
 from vargen.kernels.triton.launch import Launch, observing
 from vargen.models.base import Model, Stack
+from vargen.models.drafters.corrector import CorrectorConfig, CorrectorNetwork
 from vargen.pipeline import VargenPipeline
 from vargen.utils.arithmetic import LATEST
 from vargen.utils.lazy import Latest
@@ -29,7 +31,7 @@ META = torch.device("meta")
 FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh")
 LOOKUPS = ("embedding", "index", "gather")  # they read only as much as they write
 # Of these, a kernel touches one entry for each of its rows.
-TABLES = ("codes", "learned_positions", "vectors", "condition_offsets", "draft_probs")
+TABLES = ("codes", "learned_positions", "vectors", "condition_offsets", "draft_probs", "states")
 SPECULATIVE = ("exact", "sjd", "mc-sjd")
 
 
@@ -105,9 +107,17 @@ def _size(values: Any) -> int:
 
 
 def count_step(network: Weightless, method: Method, batch: int, prompt_length: int) -> Counts:
-    """Count a step at mid-image, with the model's default settings."""
+    """Count a step at mid-image, with the model's default settings.
+
+    Any `draft` stands for the drafter that `vargen train-drafter` would make.
+    """
     model, layout = network.model, network.model.layout()
-    decoder = method.decoder(Setup(network, layout, model.defaults, batch, prompt_length))
+    setup = Setup(network, layout, model.defaults, batch, prompt_length)
+    if method.draft:
+        with META:
+            weights = CorrectorNetwork(CorrectorConfig.suiting(model))
+        setup = replace(setup, proposer=CorrectorDrafter(weights, network))
+    decoder = method.decoder(setup)
     decoder.tune()
     tally = _Tally(prompt_length + layout.length // 2)
     with torch.no_grad(), tally, observing(tally.kernel):
@@ -129,9 +139,12 @@ def count_records(pipe: VargenPipeline, window: int, batch: int) -> Iterator[dic
     precision = model.gpu_precision if pipe.backend == "c" else pipe.precision
     network = Weightless(model, precision)
     length = model.condition(model.examples[0], None, model.layout()).length
-    wide = [(name, 1, window) for name in SPECULATIVE if name in methods and window > 1]
-    for name, lanes, inputs in dict.fromkeys([("ar", 1, 1), *wide, ("ar", batch, 1)]):
-        method = parse_method(name if inputs == 1 else f"{name}:window={inputs}")
-        case: dict[str, Any] = {"backend": "triton", "precision": precision, "method": name}
-        case |= {"batch": lanes, "window": inputs}
+    wide = [f"{name}:window={window}" for name in SPECULATIVE if name in methods and window > 1]
+    if wide and model.kind == "raster":  # one sweep, and the default
+        wide += [f"exact:window={window},draft=own,sweeps={x}" for x in (1, SWEEPS)]
+    for text, lanes in dict.fromkeys([("ar", 1), *((one, 1) for one in wide), ("ar", batch)]):
+        method = parse_method(text)
+        case: dict[str, Any] = {"backend": "triton", "precision": precision, "method": method.name}
+        case |= {"batch": lanes, "window": method.given.get("window", 1)}
+        case["sweeps"] = method.given.get("sweeps", 0)
         yield {"kind": "counts", **case, **vars(count_step(network, method, lanes, length))}

@@ -7,8 +7,8 @@ from vargen.kernels.triton.rows import clamp, columns_from, flag, forced, own_ro
 
 
 @triton.jit
-def _add(totals, more, real):
-    """In place. Several threads may read one total, and all must do so before one writes it."""
+def add_in_place(totals, more, real):
+    """Several threads may read one total, and all must do so before one writes it."""
     total = tl.load(totals) + more
     tl.debug_barrier()
     tl.store(totals, total, real)
@@ -22,8 +22,8 @@ def tally(steps, processed, running, active, rows, count, ROWS: tl.constexpr, BL
     for start in range(0, count, BLOCK):
         node = columns_from(start, BLOCK)
         fed += flag(active + lane * count + node, node < count).to(tl.int32)
-    _add(steps + lane, flag(running + lane, real).to(tl.int32), real)
-    _add(processed + lane, tl.sum(fed, 1, keep_dims=True), real)
+    add_in_place(steps + lane, flag(running + lane, real).to(tl.int32), real)
+    add_in_place(processed + lane, tl.sum(fed, 1, keep_dims=True), real)
 
 
 @triton.jit
@@ -75,5 +75,5 @@ def commit(
 @triton.jit(do_not_specialize=["rows", "length"])
 def advance(counts, running, gained, rows, length, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     lane, real = own_rows(rows, ROWS)
-    count = _add(counts + lane, tl.load(gained + lane), real)
+    count = add_in_place(counts + lane, tl.load(gained + lane), real)
     tl.store(running + lane, 0, real & (count >= length))

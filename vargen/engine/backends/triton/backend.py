@@ -11,10 +11,13 @@ from torch import Tensor
 
 from vargen.engine.backends.base import Backend, Inputs
 from vargen.engine.backends.torch import TorchBackend
+from vargen.engine.backends.triton.drafter import TritonCorrector
 from vargen.engine.backends.triton.forward import Pass, chunk_size
 from vargen.engine.backends.triton.operations import TritonOperations
 from vargen.engine.backends.triton.weights import PackedWeights
 from vargen.models.base import Stack
+from vargen.models.drafters.corrector import CorrectorNetwork
+from vargen.models.drafters.folder import Drafter
 from vargen.models.transformer.config import CoreConfig
 
 MAX_SCRATCH_BYTES = 2**29  # a larger pass is run a few rows at a time, which changes no bit
@@ -54,6 +57,11 @@ class TritonBackend(Backend):
 
     def beside(self, stack: Stack) -> Backend:
         return TorchBackend(stack, self.device, self.dtype)
+
+    def fused_drafter(self, weights: Drafter) -> TritonCorrector | None:
+        if not isinstance(weights, CorrectorNetwork):
+            return None
+        return TritonCorrector(weights, self.weights, self.dtype)
 
     def new_cache(self, rows: int, slots: int) -> Tensor:
         config = self.config

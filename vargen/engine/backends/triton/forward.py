@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from vargen.engine.backends.base import Inputs
+from vargen.engine.backends.triton.products import Operand, add_product, product
 from vargen.engine.backends.triton.weights import PackedWeights
 from vargen.kernels.triton import attention, norms, products
 from vargen.kernels.triton.launch import dense, launch
@@ -21,19 +21,6 @@ FLOAT = torch.float32
 def chunk_size(dtype: torch.dtype) -> int:
     """Keys that one program of attention reads. Without tensor cores they lie in registers."""
     return 32 if dtype == FLOAT else 128
-
-
-@dataclass(frozen=True)
-class Operand:
-    """What a product reads.
-
-    Attributes:
-        x: [tokens, inputs], in the cache's type.
-        squares: If the product must finish an RMSNorm, float32 [tokens, parts].
-    """
-
-    x: Tensor
-    squares: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -184,11 +171,6 @@ class Pass:
         )
         return Operand(narrow)
 
-    def _reading(self, read: Operand) -> dict[str, Any]:
-        parts = 0 if read.squares is None else read.squares.shape[1]
-        normalising = {"squares": read.squares, "parts": parts, "eps": self.config.norm_eps}
-        return {"x": read.x, "tokens": len(read.x), **normalising}
-
     def _project(
         self,
         name: str,
@@ -197,43 +179,15 @@ class Pass:
         wanted: Tensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        matrix, tokens = self.matrices[name], len(read.x)
-        width = matrix.outputs // 2 if activation == "swiglu" else matrix.outputs
-        out = read.x.new_empty(tokens, width, dtype=dtype)
-        launch(
-            products.project,
-            matrix.grid(tokens),
-            **self._reading(read),
-            **matrix.arguments(),
-            wanted=wanted,
-            out=out,
-            ACTIVATION=activation,
-        )
-        return out
+        return product(self.matrices[name], read, activation, wanted, dtype)
 
     def _add(
         self, name: str, x: Tensor, residual: Tensor, by: Modulation | None, norm: str | None
     ) -> tuple[Tensor, Operand | None]:
-        """The new residual stream; and with `norm`, what the next product reads."""
-        matrix, out, width = self.matrices[name], torch.empty_like(residual), self.config.width
-        read = Operand(self._new(width), self._new(matrix.programs, dtype=FLOAT)) if norm else None
-        launch(
-            products.project_residual,
-            matrix.grid(self.tokens),
-            x=x,
-            **matrix.arguments(),
-            residual=residual,
-            gates=by.values[:, 2 * width :] if by else None,
-            gate_bias=by.bias[2 * width :] if by else None,
-            norm_weight=self.vectors[f"{norm}.weight"] if norm else None,
-            out=out,
-            scaled=read.x if read else None,
-            squares=read.squares if read else None,
-            tokens=self.tokens,
-            share=self.share,
-            gate_stride=by.values.stride(0) if by else 0,
-        )
-        return out, read
+        weight, start = self.vectors[f"{norm}.weight"] if norm else None, 2 * self.config.width
+        gates = (by.values[:, start:], by.bias[start:]) if by else (None, None)
+        eps = self.config.norm_eps
+        return add_product(self.matrices[name], x, residual, weight, eps, gates, self.share)
 
     def _attend(self, layer: int, read: Operand) -> Tensor:
         config, matrix = self.config, self.matrices[f"layers.{layer}.qkv"]
@@ -244,7 +198,7 @@ class Pass:
         launch(
             products.project_heads,
             matrix.grid(self.tokens),
-            **self._reading(read),
+            **read.arguments(),
             **matrix.arguments(),
             **where,
             norm_weight=self.vectors.get(f"layers.{layer}.qk_norm.weight"),

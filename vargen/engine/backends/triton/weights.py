@@ -21,6 +21,12 @@ def centred(stem: str, weight: Tensor, bits: int) -> Tensor:
     return weight.float() - weight.float().mean(0) if stem == "head" and bits in GROUPS else weight
 
 
+def interleaved(name: str, weight: Tensor) -> Tensor:
+    """In a SwiGLU's weight, each gate beside its value, so that a tile has both."""
+    swiglu = ".gate_up." in name
+    return weight.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1) if swiglu else weight
+
+
 class PackedWeights:
     """Keyed by the core's names, without `.weight` for a matrix.
 
@@ -43,8 +49,7 @@ class PackedWeights:
         modulations = {}
         for name, weight in weights:
             stem = name.removesuffix(".weight")
-            if ".gate_up." in name:  # each gate beside its value, so that a tile has both
-                weight = weight.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
+            weight = interleaved(name, weight)
             if weight.ndim == 1:
                 self.vectors[name] = weight.to(device, torch.float32, copy=True).contiguous()
             elif stem.endswith(".modulation"):
