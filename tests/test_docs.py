@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import ast
 import re
 import shlex
 from pathlib import Path
@@ -40,6 +41,16 @@ def test_commands_that_draw_with_the_bundled_models(vargen, page):
     for command in commands:
         vargen(*command)
     assert len(list(Path().glob("*.png"))) == len(commands) > 0
+
+
+def test_troubleshooting_quotes_real_messages():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "vargen").rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quotes = re.findall(r"\*\*`(.+?)`\*\*", (ROOT / "docs/troubleshooting.md").read_text())
+    parts = [part.strip() for quote in quotes for part in quote.split("...")]
+    assert quotes
+    assert [part for part in parts if part not in texts] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
