@@ -64,10 +64,13 @@ def against_roofline(side: int) -> None:
     pipe = VargenPipeline(model, "cpu", "int8")
     run = SpeedRun(pipe, SpeedPlan((), (), (), 1, False, 1))
     step = run.stepper(1, 1)
-    for _ in range(3):
-        floor = run.least_seconds(measure_roofline(pipe.network, 0.5), 1, 1)
-        seconds = median_seconds(step, pipe.device, 2)
-        print(f"{1e3 * seconds:.1f} ms, roofline {1e3 * floor:.1f} ms: {seconds / floor:.2f}x")
+    ratios = []
+    for _ in range(7):
+        floor = run.least_seconds(measure_roofline(pipe.network, 0.25), 1, 1)
+        seconds = median_seconds(step, pipe.device, 1)
+        ratios.append(seconds / floor)
+        print(f"{1e3 * seconds:.1f} ms, roofline {1e3 * floor:.1f} ms: {ratios[-1]:.2f}x")
+    print(f"median: {statistics.median(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -232,6 +232,20 @@ def test_neon_gives_the_same_bits_under_emulation(tmp_path):
     assert names == ["neon_dot", "neon", "portable"]
 
 
+def test_weights_in_huge_pages_give_the_same_bits_fresh_and_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("VARGEN_CACHE", str(tmp_path))
+    monkeypatch.setattr(weight_cache, "MIN_WEIGHTS", 0)
+    model = Toy(5, 6, **ODD)
+
+    def run():
+        return branch_logits(VargenPipeline(model, "cpu", "int8"), "a", TOKENS)[0]
+
+    expected, model.weight_files = run(), [Path(__file__)]
+    monkeypatch.setattr("vargen.kernels.cpu.matrices.HUGE_PAGE", 2**14)
+    assert torch.equal(run(), expected) and any((tmp_path / "int8").iterdir())
+    assert torch.equal(run(), expected)
+
+
 def test_a_model_is_quantised_once_until_its_file_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("VARGEN_CACHE", str(tmp_path))
     monkeypatch.setattr(weight_cache, "MIN_WEIGHTS", 0)

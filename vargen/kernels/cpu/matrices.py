@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
+import mmap
+import sys
+from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +15,7 @@ from torch import Tensor
 from vargen.kernels.cpu.binding import GROUP, OFFSET, PANEL, QUAD, Kernel, Matrix, check_status
 from vargen.utils.arithmetic import rounded, wide
 
+HUGE_PAGE = 2**21
 PARTS = ("values", "scales", "gains")
 BLOCK_WEIGHTS = 2**18  # quantised at a time, so that the temporaries stay in the cache
 
@@ -23,6 +28,17 @@ def round_up(size: int, unit: int) -> int:
 def padded_vector(vector: Tensor) -> Tensor:
     """A float32 copy of a norm's weight or a bias, padded with zeros like the matrices."""
     return F.pad(vector.float().cpu(), (0, -len(vector) % PANEL)).contiguous()
+
+
+def empty_values(*shape: int) -> Tensor:
+    """uint8, in huge pages where Linux offers them: a step then misses the TLB far less."""
+    if sys.platform != "linux" or math.prod(shape) < HUGE_PAGE:
+        return torch.empty(shape, dtype=torch.uint8, device="cpu")
+    # Linux aligns a mapping to huge pages only if its length is a multiple of them.
+    pages = mmap.mmap(-1, round_up(math.prod(shape), HUGE_PAGE), mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel that was built without them
+        pages.madvise(mmap.MADV_HUGEPAGE, 0, math.prod(shape) // HUGE_PAGE * HUGE_PAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8, count=math.prod(shape)).view(shape)
 
 
 def lengths(weight: Tensor, dim: int) -> Tensor:
@@ -61,9 +77,7 @@ def quantise(
     gains = rounded(torch.sqrt, reach.clamp_(min=1e-20))
     outputs, inputs = (round_up(size, PANEL) for size in weight.shape)
     groups = round_up(inputs, GROUP) // GROUP
-    values = torch.empty(
-        outputs // PANEL, inputs * bits // 8 // QUAD, PANEL, QUAD, dtype=torch.uint8, device="cpu"
-    )
+    values = empty_values(outputs // PANEL, inputs * bits // 8 // QUAD, PANEL, QUAD)
     scales = torch.empty(outputs // PANEL, groups, PANEL, dtype=torch.float32, device="cpu")
     # Seen as int32, a quad of weights moves as one element, which makes the transpose fast.
     quads = values.view(torch.int32).squeeze(-1)

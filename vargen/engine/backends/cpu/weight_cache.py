@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vargen import __version__
 from vargen.checkpoints.checkpoint import open_checkpoint
+from vargen.kernels.cpu.matrices import empty_values
 from vargen.models.base import Stack
 from vargen.utils.arithmetic import is_portable
 from vargen.utils.errors import VargenError
@@ -45,7 +46,10 @@ def cached_weights(
     if path is None:
         return make()
     with suppress(VargenError):
-        return dict(open_checkpoint(path))
+        return {
+            name: empty_values(*x.shape).copy_(x) if x.dtype == torch.uint8 else x
+            for name, x in open_checkpoint(path).items()
+        }
     tensors = make()
     with suppress(OSError, RuntimeError):  # a full or read-only cache only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
