@@ -53,13 +53,14 @@ def test_the_memory_is_that_of_the_weights_and_the_cache(vargen, mini):
 
 
 def test_the_manual_gives_the_same_memory(vargen):
-    rows = re.findall(r"(?m)^\| `(\S+)` .*\| ([\d.]+) / ([\d.]+) GB", MANUAL.read_text())
-    assert len(rows) > 30
-    for alias, *listed in rows:
-        memory = json.loads(vargen("models", alias, "--json").out)["memory_bytes"]
-        for precision, text in zip(("int8", "bf16"), listed, strict=True):
-            size = sum(memory[precision].values()) / 1e9
-            assert text == f"{size:.{int('.' in text)}f}", alias
+    rows = re.findall(r"(?m)^\| (`.*`) \|.*\| ([\d.]+(?: to [\d.]+)?) GB", MANUAL.read_text())
+    assert len(rows) > 10
+    for aliases, listed in rows:
+        records = [vargen("models", x, "--json").out for x in re.findall(r"`(\S+)`", aliases)]
+        sizes = [sum(json.loads(x)["memory_bytes"]["bf16"].values()) / 1e9 for x in records]
+        ends = listed.split(" to ")
+        for size, text in ((min(sizes), ends[0]), (max(sizes), ends[-1])):
+            assert text == f"{size:.{int('.' in text)}f}", aliases
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The published shapes of LPD, RAR, VAR, Open-MAGVIT2 and Lumina-mGPT, and the manual's tables."""
 
+import fnmatch
 import json
 import math
 import re
@@ -131,29 +132,25 @@ def test_lumina_comes_from_the_hub_with_both_tokenizers(monkeypatch, tmp_path):
 
 
 def table(title):
-    """The first table under a heading, as rows of cells."""
+    """The body of the first table under a heading; each cell is the list between its commas."""
     section = MANUAL.partition(f"# {title}\n")[2]
-    lines = re.search(r"(^\|.*\n)+", section, re.M)[0].splitlines()
-    return [
-        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines if "---" not in line
-    ]
+    lines = re.search(r"(^\|.*\n)+", section, re.M)[0].replace("`", "").splitlines()
+    return [[cell.strip().split(", ") for cell in line.split("|")[1:-1]] for line in lines[2:]]
 
 
 def test_the_manual_lists_every_alias_with_its_size():
-    rows = {row[0]: row for row in table("Models")[1:]}
-    assert list(rows) == list(CATALOG)
-    for alias, entry in CATALOG.items():
-        assert rows[alias][5].startswith(str(entry.size)), alias
+    rows = table("Models")
+    assert [alias for aliases, *_ in rows for alias in aliases] == list(CATALOG)
+    for aliases, sizes, *_ in rows:
+        assert set(map(int, sizes)) == {CATALOG[alias].size for alias in aliases}, aliases
 
 
 def test_the_manual_tells_which_methods_suit_each_model():
-    (_, *methods), *rows = table("Methods by model")
-    assert methods == method_names()
     covered = []
-    for pattern, *cells in rows:
-        for alias in (a for a in CATALOG if re.fullmatch(pattern.replace("*", ".*"), a)):
+    for patterns, (default,), others in table("Methods by model"):
+        for alias in (alias for pattern in patterns for alias in fnmatch.filter(CATALOG, pattern)):
             model = random_model(alias) if CATALOG[alias].shape else load_model(alias)
-            marks = dict.fromkeys(method_names(model), "yes") | {default_method(model): "default"}
-            assert cells == [marks.get(name, "") for name in methods], alias
+            assert default == default_method(model), alias
+            assert sorted([default, *others]) == sorted(method_names(model)), alias
             covered.append(alias)
     assert sorted(covered) == sorted(CATALOG)
