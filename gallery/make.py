@@ -19,12 +19,14 @@ from typing import Annotated, Any
 import typer
 from paint import EITHER_THEME, GAP, INK, PAPER, QUIET, TILE, png, rounded, tile, write
 from PIL import Image
+from torch import Tensor
 
 from vargen import VargenError, VargenPipeline
 from vargen.acceleration.registry import ready_methods
 from vargen.cli.app import app
 from vargen.cli.console import say
-from vargen.demo import cells, racing
+from vargen.demo import racing
+from vargen.demo.pictures import order_map
 from vargen.demo.reports import read_report, run_file
 from vargen.demo.service import DemoService
 from vargen.models.families.mini import MiniModel
@@ -117,12 +119,12 @@ class Gallery:
             x, steps = GAP + index * across, result.stats.steps
             write(sheet, (x, top - 54), method, 18, INK, TILE)
             write(sheet, (x, top - 28), f"{steps} steps, {pipe.model.name}", 15, QUIET, TILE)
-            sheet.alpha_composite(tile(cells.order_map(result.settled_map, steps)), (x, top))
+            sheet.alpha_composite(tile(order_map(result.settled_map, steps)), (x, top))
             sheet.alpha_composite(tile(result.image), (x, top + across))
         return png(sheet)
 
     def race(self) -> bytes:
-        with closing(self.service()) as service:
+        with closing((service := self.service()).worker):
             rivals = racing.default_rivals(self.pipe.model)
             lanes = racing.race(service.check(self.subject, self.model, rivals, self.seed))
         pace, longest = racing.replay_pace(lanes), max(lane.times[-1] for lane in lanes)
@@ -203,6 +205,19 @@ def mapped_methods(pipe: VargenPipeline) -> list[str]:
     return [name for name in MAPPED if name in names] if pipe.model.kind == "raster" else names
 
 
+def uncovered(image: Image.Image, grids: Sequence[Tensor], step: int) -> Image.Image:
+    """The cells of `image` that had settled by `step`, on a clear ground; as in `replay.js`."""
+    result = Image.new("RGBA", image.size)
+    for grid in grids:
+        source = image
+        if grid is not grids[-1]:  # a coarse scale is shown at its own resolution
+            small = image.resize((grid.shape[1], grid.shape[0]), Image.Resampling.BOX)
+            source = small.resize(image.size, Image.Resampling.NEAREST)
+        settled = Image.fromarray(((grid > 0) & (grid <= step)).numpy())
+        result.paste(source, mask=settled.resize(image.size, Image.Resampling.NEAREST))
+    return result
+
+
 def race_frame(
     pipe: VargenPipeline, lanes: Sequence[racing.Lane], seconds: float, facts: str
 ) -> Image.Image:
@@ -211,11 +226,11 @@ def race_frame(
     for index, lane in enumerate(lanes):
         result, x = lane.result, edge + index * (side + edge)
         step, y = bisect_right(lane.times, seconds), top + side + GAP
-        picture = cells.uncovered(result.image, pipe.model.layout().to_layers(result.settled), step)
+        picture = uncovered(result.image, pipe.model.layout().to_layers(result.settled), step)
         settled = result.settled_map * (result.settled_map <= step)
         write(frame, (x, 18), f"{lane.method}: {lane.method.label}", 21, INK, side)
         frame.alpha_composite(tile(picture, side), (x, top))
-        order = cells.order_map(settled, len(lane.times))
+        order = order_map(settled, len(lane.times))
         frame.alpha_composite(tile(order, chart), (x, y))
         write(frame, (x + chart + GAP, y + 14), f"{step} steps", 26)
         write(frame, (x + chart + GAP, y + 50), f"{min(seconds, lane.times[-1]):.3f} s", 26)

@@ -18,8 +18,8 @@ from vargen import VargenPipeline
 from vargen.benchmark.plan import Plan
 from vargen.benchmark.run import run_benchmark
 from vargen.demo import racing, views
+from vargen.demo.form import offered_methods
 from vargen.demo.reports import read_report
-from vargen.demo.requests import offered_methods
 from vargen.demo.server import serving
 from vargen.demo.service import DemoService
 from vargen.png import read_settings
@@ -530,7 +530,7 @@ def test_the_report_runs_no_script_and_its_table_fills_a_phone(site):
 
 
 def test_the_empty_benchmark_tab_says_what_is_downloaded():
-    text = views.benchmark(None)
+    text = views.render("benchmark", report=None, style="")
     assert "--features none --no-clip" in text and "downloads 88 MB" in text
 
 

@@ -10,7 +10,7 @@ from toy import toy_pipeline
 from vargen import VargenError
 from vargen.acceleration import parse_method
 from vargen.demo import comparison, drawing, racing
-from vargen.demo.service import MAX_REQUESTS, DemoService
+from vargen.demo.service import LIMITS, DemoService
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def service():
     service = DemoService({"held": Held(toy_pipeline(rows=4, columns=4).model)})
     with holding():
         yield service
-        service.close()
+        service.worker.close()
 
 
 def ask(service, seed=0, methods=("ar",)):
@@ -56,10 +56,11 @@ def test_a_request_replaces_only_its_owners_last(service, monkeypatch):
 
 
 def test_a_full_queue_refuses_and_an_abandoned_request_makes_room(service):
-    visitors = [service.generate(ask(service, seed)) for seed in range(MAX_REQUESTS)]
+    request = service.check("a", images=4)
+    visitors = [service.generate(request) for _ in range(LIMITS.max_queue // 4)]
     for updates in visitors:
         next(updates)
-    with pytest.raises(VargenError, match="queue is full"):
+    with pytest.raises(VargenError, match="64 images is full"):
         next(service.generate(ask(service)))
     visitors.pop(0).close()
     visitors.append(service.generate(ask(service)))
@@ -82,9 +83,9 @@ def test_a_slow_decoder_gets_a_bounded_share_of_the_time_in_turns():
                 now[0] += 1
                 previewed.append(index)
 
-            budget.decode("slow", image, decode)
-    assert len(previewed) == drawing.PREVIEW_SHARE * 40
-    assert previewed[:4] == previewed[4:] == [0, 1, 2, 3]
+            budget.decode(image, decode)
+    assert len(previewed) == 1 + drawing.PREVIEW_SHARE * 40  # the first is on credit
+    assert previewed[:4] == previewed[4:8] == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(("seconds", "pace"), [(0.2, 20), (7, 1), (200, 0.02)])

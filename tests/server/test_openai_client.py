@@ -97,6 +97,8 @@ def test_edits_from_a_form_from_json_and_in_a_stream(server, mini):
     body = {"prompt": "fox", "seed": 1, "images": [{"image_url": urls[0]}]}
     reply = server.http.post(EDIT, json=body | {"mask": {"image_url": urls[1]}}, headers=AUTH)
     assert same(reply.json()["data"][0]["b64_json"], expected)
+    plain = body | {"mask_box": [99, 99, 199, 199], "keep_original": False}
+    assert server.http.post(EDIT, json=plain, headers=AUTH).json()["size"] == "64x64"
 
 
 def test_an_edit_keeps_the_upload_unless_told_otherwise(server, mini, vargen):
@@ -278,7 +280,7 @@ def test_a_phones_photograph_is_within_the_default_limits(tmp_path, mini):
             server.client.images.edit(prompt="fox", n=10, **edit)
         reply = server.client.images.edit(prompt="fox", output_format="jpeg", **edit)
     assert not reply.warnings and opened(reply.data[0].b64_json).size == (4284, 5712)
-    assert "INFO" not in server.log.read_text()
+    assert "INFO" not in server.log.read_text() and "anyone" not in server.log.read_text()
 
 
 def test_metrics_count_the_work(server):

@@ -5,6 +5,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,12 @@ def test_every_flag_has_a_variable(server, vargen, monkeypatch):
     monkeypatch.setenv("VARGEN_MAX_N", "0")
     assert "--max-n must be" in vargen("serve", status=2).err
     assert "--max-queue must" in vargen("serve", "--max-n", 1, "--max-queue", 0, status=2).err
+
+
+def test_a_second_device_is_refused():
+    command = [sys.executable, "-m", "vargen", "serve", "--port", "0", "--device", "cpu"]
+    ended = subprocess.run([*command, "--device=cpu"], capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 2 and "--device is given twice" in ended.stderr
 
 
 def test_no_reply_holds_a_path(server):
@@ -128,6 +136,13 @@ def test_a_request_id_is_echoed_and_logged(server):
     assert len(set(made)) == 2 and all(re.fullmatch("[0-9a-f]{32}", name) for name in made)
     lines = ["DEBUG [good-1] POST", "INFO [good-1] 200 ours", "WARNING [bad-2] 400", made[0]]
     eventually(lambda: all(line in server.log.read_text() for line in lines))
+
+
+def test_the_openapi_example_is_one_that_the_model_draws(server):
+    schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
+    (example,) = schemas["Generation"]["examples"]
+    assert example["prompt"] == server.prompt != "red apple"
+    assert post(server, **example).json()["warnings"] == []
 
 
 def test_gauges_name_the_model(server):

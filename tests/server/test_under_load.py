@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from server_kit import eventually, metric, same, server_thread
 
 from vargen import Scheduler
 from vargen.runtime.call import Call
-from vargen.server import process, replies
+from vargen.server import replies
 from vargen.serving.limits import Limits
 
 
@@ -120,7 +121,6 @@ def test_only_a_drafter_that_was_loaded_can_be_named(mini):
         (("-m", "mini", "-m", "mini"), "once"),
         (("-m", "mini", "-m", "mini-lpd", "--size", 64), "one checkpoint"),
         (("--method", "code"), "does not suit"),
-        (("--device", "cpu", "--device=cpu"), "--device is given twice"),
         (("--log-level", "loud"), "Unknown log level"),
         (("--allow-origin", "example.com"), "is no origin"),
         (("--allow-origin", "https://example.com/page"), "is no origin"),
@@ -137,17 +137,6 @@ def test_a_port_in_use(vargen, server):
 
 @pytest.mark.parametrize(("options", "warned"), [((), True), (("--api-key", "k"), False)])
 def test_a_public_host_without_a_key_gets_a_warning(vargen, monkeypatch, options, warned):
-    monkeypatch.setattr(process, "is_public", lambda _: True)
+    monkeypatch.setattr(sys.modules["vargen.cli.serve"], "LOOPBACK", ())
     failed = vargen("serve", "--port", 0, "--method", "code", *options, status=2)
     assert ("Set --api-key" in failed.err) == warned
-
-
-@pytest.mark.parametrize(
-    ("host", "public"), [("127.0.0.1", False), ("::1", False), ("0.0.0.0", True)]
-)
-def test_which_addresses_are_public(host, public):
-    class Bound:
-        def getsockname(self):
-            return host, 8000
-
-    assert process.is_public(Bound()) == public

@@ -7,8 +7,8 @@ import pytest
 from vargen import VargenError, VargenPipeline
 from vargen.acceleration import method_names, parse_method
 from vargen.demo.editing import redraw
-from vargen.demo.encoding import data_url
-from vargen.demo.requests import offered_methods
+from vargen.demo.form import offered_methods
+from vargen.demo.pictures import data_url
 from vargen.demo.service import DemoService
 
 
@@ -17,7 +17,7 @@ def service(mini):
     queries = VargenPipeline.from_pretrained("mini-lpd", device="cpu")
     service = DemoService({"mini": mini, "mini-lpd": queries})
     yield service
-    service.close()
+    service.worker.close()
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,7 @@ def service(mini):
         ({"prompt": ["fox", "fox"]}, "must be text"),
         ({"prompt": "fox " * 251}, "limit is 1,000"),
         ({"negative_prompt": "fox " * 251}, "limit is 1,000"),
+        ({"prompt": "fox \ud800"}, "surrogate"),
         ({"model": "mini-photo"}, "Unknown model"),
         ({"method": "lantern:draft=mini-photo"}, "'mini-photo', which was not loaded at the start"),
         ({"method": "sjd:window=65"}, "window to 64"),

@@ -1,11 +1,16 @@
 """The worker thread that the server and the demo share."""
 
+import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
+import psutil
 import pytest
+import torch
+from held import until
 from toy import Toy
 
 from vargen import Scheduler, VargenError, VargenPipeline
@@ -13,6 +18,7 @@ from vargen.serving import worker as worker_module
 from vargen.serving.limits import Limits
 from vargen.serving.requests import Busy
 from vargen.serving.service import Service
+from vargen.serving.submission import Submission
 from vargen.utils.errors import VargenWarning, collected_warnings, warn
 
 WAIT = 60
@@ -25,7 +31,7 @@ def pipe():
 
 @pytest.fixture
 def service(pipe):
-    service = Service({"toy": pipe}, Limits(max_schedulers=2, max_queue=12), batch_size=2)
+    service = Service({"toy": pipe}, Limits(max_schedulers=2, max_queue=13), batch_size=2)
     yield service
     service.worker.close()
 
@@ -33,7 +39,7 @@ def service(pipe):
 @pytest.fixture
 def gate(service):
     """Nothing starts until it is set."""
-    service.worker.run_alone((opened := threading.Event()).wait)
+    run_alone(service, (opened := threading.Event()).wait)
     yield opened
     opened.set()
 
@@ -54,14 +60,19 @@ def steps(monkeypatch):
 
 
 def submit(service, method="ar", images=1, **options):
-    return service.worker.submit(service.check("a", None, [method], 1, images, **options))
+    request = service.check("a", None, [method], 1, images, **options)
+    return service.worker.submit(Submission(request))
+
+
+def run_alone(service, work):
+    return service.worker.submit(Submission(service.check("a"), alone=work)).results[0]
 
 
 def test_callers_with_more_methods_than_schedulers_all_get_their_own_images(pipe, service, gate):
     methods = ["ar", "sjd:window=3", "zipar:window=2", "ar"]
     submissions = [submit(service, method, 2, top_k=3) for method in methods]
     bad = submit(service, images=3, guidance_power=1)
-    with pytest.raises(Busy, match="12 images is full"):
+    with pytest.raises(Busy, match="13 images is full"):
         submit(service, images=2)
     gate.set()
     for method, submission in zip(methods, submissions, strict=True):
@@ -71,10 +82,10 @@ def test_callers_with_more_methods_than_schedulers_all_get_their_own_images(pipe
     for future in (bad.accepted, *bad.results):
         with pytest.raises(VargenError, match="guidance_power"):
             future.result(WAIT)
-    assert service.worker.load("toy") == ["sending"] * 11
+    assert service.worker.load("toy") == ["sending"] * 12  # with the gate's
     for submission in (bad, *submissions):
         service.worker.release(submission)
-    assert service.worker.load() == []
+    assert len(service.worker.load()) == 1
 
 
 def test_methods_share_time_and_not_steps(service, gate, steps):
@@ -110,9 +121,9 @@ def test_previews_grow_and_releasing_stops_the_work(service, gate):
             service.worker.release(submission)
 
     request = service.check("a", methods=["ar"], negative_prompt="b", guidance_scale=1)
-    submission = service.worker.submit(replace(request, notes=("Before.",)), watch)
+    submission = service.worker.submit(Submission(replace(request, notes=("Before.",)), watch))
     gate.set()
-    service.worker.run_alone(lambda: None).result(WAIT)
+    run_alone(service, lambda: None).result(WAIT)
     assert shares == pytest.approx([0.1, 0.15, 0.2])
     assert submission.notes[0] == "Before." and "does nothing" in submission.notes[1]
 
@@ -130,8 +141,28 @@ def test_warnings_are_collected_on_one_thread_alone():
 
 def test_closing_leaves_nobody_waiting(service, monkeypatch):
     monkeypatch.setattr(Scheduler, "step", lambda *_: [])
-    submission, alone = submit(service), service.worker.run_alone(lambda: None)
+    submission, alone = submit(service), run_alone(service, lambda: None)
     service.worker.close()
     assert all(isinstance(one.exception(0), Busy) for one in (*submission.results, alone))
     with pytest.raises(Busy, match="has stopped"):
         submit(service)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is GNU's OpenMP that stops spinning")
+def test_a_warm_service_keeps_no_openmp_threads_beside_the_workers(service):
+    def threads():
+        return {one.id for one in psutil.Process().threads()}
+
+    def load_and_warm_up():
+        before = threads()
+        torch.ones(2**20).exp()
+        started = threads() - before
+        service.warm_up()
+        return started
+
+    if torch.get_num_threads() == 1:
+        pytest.skip("torch starts no threads")
+    with ThreadPoolExecutor(1) as pool:
+        started = pool.submit(load_and_warm_up).result()
+        assert started
+        until(lambda: not started & threads())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import time
 from contextlib import suppress
@@ -13,15 +12,12 @@ import typer
 
 from vargen.cli import options
 from vargen.cli.console import say
+from vargen.cli.serve import MODEL_OPTIONS, check_start, open_models
 from vargen.models.catalog import CATALOG
-from vargen.utils.errors import VargenError
 from vargen.utils.sampling import check_number
 
-LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
-CHECKPOINT_OPTIONS = ("size", "heads", "tokenizer", "text_encoder")
 
-
-@options.shared({key: kind for key, kind in options.MODEL.items() if key != "model"})
+@options.shared(MODEL_OPTIONS)
 def demo(
     model: Annotated[
         list[str] | None,
@@ -32,7 +28,7 @@ def demo(
     run: Annotated[
         Path | None, typer.Option(help="A folder of `vargen bench`, for the Benchmark tab.")
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK[0],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[
         int | None, typer.Option(help="The port.", show_default="the first free one from 7860")
     ] = None,
@@ -41,17 +37,9 @@ def demo(
     """Serve a web page that draws images, races two methods and shows a benchmark."""
     if port is not None:
         check_number("--port", port, 1, 65535, whole=True)
-    if not host.strip():
-        raise VargenError("--host is empty. Omit it, or name an address such as 127.0.0.1.")
     bundled = [alias for alias, entry in CATALOG.items() if entry.source == "bundled"]
     names = list(dict.fromkeys(model or bundled))
-    if len(names) > 1 and (given := options.given(arguments, CHECKPOINT_OPTIONS)):
-        flag = next(iter(given)).replace("_", "-")
-        raise VargenError(f"--{flag} describes one checkpoint. Name exactly one --model with it.")
-    if importlib.util.find_spec("gradio") is None:
-        raise VargenError(
-            "The demo needs the demo extra. In vargen's folder, run: pip install '.[demo]'."
-        )
+    check_start("demo", host, "It has no login.", names, arguments)
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # parts of Gradio read only this
 
     from vargen.demo.reports import read_report
@@ -59,12 +47,8 @@ def demo(
     from vargen.demo.service import DemoService
 
     report = None if run is None else read_report(run)
-    pipelines = {name: options.open_pipeline(arguments | {"model": name}) for name in names}
-    say(f"Loading {', '.join(names)} ...", "dim")
-    service = DemoService(pipelines)
+    service = DemoService(open_models(names, names, arguments))
     service.warm_up()
-    if host not in LOOPBACK:
-        say(f"Warning: there is no login. Anyone who can reach {host} can use the demo.", "yellow")
     with serving(service, report, host, port) as address, suppress(KeyboardInterrupt):
         print(address, flush=True)
         say("Open that address in a browser. Ctrl-C stops the demo.")

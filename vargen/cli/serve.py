@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
+from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
@@ -16,10 +17,13 @@ from vargen.serving.limits import Limits
 from vargen.utils.errors import VargenError, quoted, unknown
 from vargen.utils.sampling import check_number
 
-LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "python_multipart", "httptools")
+EXTRAS = {
+    "serve": ("fastapi", "uvicorn", "prometheus_client", "python_multipart", "httptools"),
+    "demo": ("gradio",),
+}
+LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
 LOG_LEVELS = ("debug", "info", "warning", "error")
-# The other model options describe one checkpoint.
-FOR_ANY_MODEL = {"model", "device", "precision", "compile", "backend"}
+MODEL_OPTIONS = {key: kind for key, kind in options.MODEL.items() if key != "model"}
 
 
 class ServeCommand(TyperCommand):
@@ -39,11 +43,17 @@ class ServeCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def _limit(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Limits")
+def _limit(help: str, default: object = None) -> Any:
+    return typer.Option(help=help, rich_help_panel="Limits", show_default=str(default or ""))
 
 
-@options.shared({key: kind for key, kind in options.MODEL.items() if key != "model"})
+LIMITS = {
+    one.name: Annotated[int | None, _limit(one.metadata["help"], one.default)]
+    for one in fields(Limits)
+}
+
+
+@options.shared(LIMITS, MODEL_OPTIONS)
 def serve(
     model: Annotated[
         list[str] | None,
@@ -69,18 +79,7 @@ def serve(
     ] = False,
     log_level: Annotated[str, typer.Option(help="debug, info, warning or error.")] = "info",
     batch_size: options.BatchSize = None,
-    max_body_mb: Annotated[int, _limit("Megabytes in a request.")] = Limits.max_body_mb,
-    max_pixels: Annotated[
-        int | None, _limit("Pixels of an upload (65 million), and of a size (4096 squared).")
-    ] = None,
-    max_n: Annotated[int, _limit("Images in a request.")] = Limits.max_n,
-    max_prompt: Annotated[int, _limit("Characters in a prompt.")] = Limits.max_prompt,
-    max_window: Annotated[int, _limit("The widest window in a request.")] = Limits.max_window,
-    max_queue: Annotated[int, _limit("Images waiting, running or unsent.")] = Limits.max_queue,
-    max_schedulers: Annotated[
-        int, _limit("Models and methods that hold a KV cache at once.")
-    ] = Limits.max_schedulers,
-    client_timeout: Annotated[float, _limit("Seconds that a client may stall.")] = 30,
+    client_timeout: Annotated[float, _limit("Seconds that a client may stall.", 30)] = 30,
     **arguments: Any,
 ) -> None:
     """Serve the OpenAI Images API, with continuous batching."""
@@ -89,32 +88,22 @@ def serve(
     if log_level.lower() not in LOG_LEVELS:
         raise unknown("log level", log_level, LOG_LEVELS)
     origins = [_origin(text) for text in allow_origin or ()]
-    limits = Limits(
-        max_body_mb, max_pixels, max_n, max_prompt, max_window, max_queue, max_schedulers
-    )
+    limits = Limits(**options.given(arguments, LIMITS))
     keys = [key.strip() for key in api_key or ()]
-    if not (all(keys) and host.strip()):
-        raise VargenError(f"{'--host' if all(keys) else '--api-key'} is empty. Give it a value.")
-    sources = _sources(model or ["mini"], served_model_name, arguments)
-    if not all(map(importlib.util.find_spec, LIBRARIES)):
-        raise VargenError(
-            "The server needs the serve extra. In vargen's folder, run: pip install '.[serve]'."
-        )
+    if not all(keys):
+        raise VargenError("--api-key is empty. Give it a value.")
+    models = model or ["mini"]
+    names = served_model_name or models
+    if len(names) != len(models) or len(set(names)) != len(names) or not all(names):
+        raise VargenError("Name each --model once, and give each its own --served-model-name.")
+    check_start("serve", host, "" if keys else "Set --api-key.", models, arguments)
 
     from vargen.server import process
     from vargen.server.app import create_app
 
     with process.bind(host, port) as bound:
-        if process.is_public(bound) and not keys:
-            say(f"Warning: anyone who can reach {host} can use this. Set --api-key.", "yellow")
-
-        pipelines = {}
-        for name, source in sources.items():
-            say(f"Loading {source} ...", "dim")
-            pipelines[name] = pipe = options.open_pipeline(arguments | {"model": source})
-            say(f"It runs on {pipe.device} at {pipe.precision}.", "dim")
         app = create_app(
-            pipelines,
+            open_models(names, models, arguments),
             methods=method or (),
             api_keys=keys,
             limits=limits,
@@ -141,16 +130,26 @@ def _origin(text: str) -> str:
     return origin
 
 
-def _sources(
-    models: list[str], names: list[str] | None, arguments: dict[str, Any]
-) -> dict[str, str]:
-    """Each model, by the name that clients use."""
-    names = names or models
-    if len(names) != len(models) or len(set(names)) != len(names) or not all(names):
-        raise VargenError("Name each --model once, and give each its own --served-model-name.")
-    if len(models) > 1 and (
-        given := options.given(arguments, options.MODEL.keys() - FOR_ANY_MODEL)
-    ):
+def check_start(extra: str, host: str, unguarded: str, models: list[str], arguments: dict) -> None:
+    """The server's and the demo's first checks. `unguarded` says why anyone could use it, if so."""
+    if not host.strip():
+        raise VargenError("--host is empty. Omit it, or name an address such as 127.0.0.1.")
+    if len(models) > 1 and (given := options.given(arguments, options.OPENING)):
         flag = min(given).replace("_", "-")
         raise VargenError(f"--{flag} describes one checkpoint. Name exactly one --model with it.")
-    return dict(zip(names, models, strict=True))
+    if not all(map(importlib.util.find_spec, EXTRAS[extra])):
+        raise VargenError(
+            f"This needs the {extra} extra. In vargen's folder, run: pip install '.[{extra}]'."
+        )
+    if unguarded and host not in LOOPBACK:
+        say(f"Warning: anyone who can reach {host} can use this. {unguarded}", "yellow")
+
+
+def open_models(names: list[str], models: list[str], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Each model's pipeline, by the name that clients use."""
+    pipelines = {}
+    for name, source in zip(names, models, strict=True):
+        say(f"Loading {source} ...", "dim")
+        pipelines[name] = pipe = options.open_pipeline(arguments | {"model": source})
+        say(f"It runs on {pipe.device} at {pipe.precision}.", "dim")
+    return pipelines

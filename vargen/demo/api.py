@@ -11,9 +11,9 @@ import gradio as gr
 
 from vargen.demo import comparison, racing
 from vargen.demo.drawing import Frame
-from vargen.demo.encoding import png_base64
+from vargen.demo.pictures import png_base64
 from vargen.demo.service import DemoService
-from vargen.demo.updates import Update
+from vargen.demo.task import Update
 from vargen.utils.errors import VargenError
 
 
@@ -43,13 +43,11 @@ def add_api(service: DemoService) -> None:
         top_p: float | None = None,
     ) -> Iterator[dict]:
         """Draw images. Replies stream, and the last has the state `done`."""
-        sampling = _sampling(guidance_scale, temperature, top_k, top_p)
+        sampling = _sampling(negative_prompt, guidance_scale, temperature, top_k, top_p)
         with messages():
-            request = service.check(
-                prompt, model, [method], seed, images, negative_prompt, **sampling
-            )
+            request = service.check(prompt, model, [method], seed, images, **sampling)
             for update in service.generate(request):
-                yield _reply(update) | {"images": [_frame(frame) for frame in update.work or ()]}
+                yield _reply(update) | {"images": [_frame(frame) for frame in update.work]}
 
     def race(
         prompt: str,
@@ -64,11 +62,11 @@ def add_api(service: DemoService) -> None:
         top_p: float | None = None,
     ) -> Iterator[dict]:
         """Time two methods on one prompt and seed."""
-        sampling = _sampling(guidance_scale, temperature, top_k, top_p)
+        sampling = _sampling(negative_prompt, guidance_scale, temperature, top_k, top_p)
         with messages():
             usual = racing.default_rivals(service.model(model).pipe.model)
             methods = [left or usual[0], right or usual[1]]
-            request = service.check(prompt, model, methods, seed, 1, negative_prompt, **sampling)
+            request = service.check(prompt, model, methods, seed, **sampling)
             for update in service.race(request):
                 reply = _reply(update)
                 if update.state == "done":
@@ -81,8 +79,9 @@ def add_api(service: DemoService) -> None:
         gr.api(route, api_name=route.__name__, concurrency_limit=None)
 
 
-def _sampling(*values: float | None) -> dict[str, Any]:
-    return dict(zip(("guidance_scale", "temperature", "top_k", "top_p"), values, strict=True))
+def _sampling(*values: object) -> dict[str, Any]:
+    keys = ("negative_prompt", "guidance_scale", "temperature", "top_k", "top_p")
+    return dict(zip(keys, values, strict=True))
 
 
 def _reply(update: Update) -> dict[str, Any]:
@@ -96,20 +95,11 @@ def _frame(frame: Frame) -> dict[str, Any]:
         "steps": frame.steps,
         "seconds": frame.seconds,
         "window": frame.result and frame.result.stats.window,
-        "png": frame.image and png_base64(frame.image, frame.settings),
+        "png": frame.image and png_base64(frame.image, getattr(frame.result, "settings", None)),
     }
 
 
 def _lane(lane: racing.Lane) -> dict[str, Any]:
-    result = lane.result
-    return {
-        "method": str(lane.method),
-        "seed": result.settings.seed,
-        "steps": result.stats.steps,
-        "seconds": result.stats.seconds,
-        "window": result.stats.window,
-        "runs": list(lane.runs),
-        "times": lane.times,
-        "png": png_base64(result.image, result.settings),
-        "map": png_base64(lane.chart),
-    }
+    frame = Frame.of(lane.result)
+    timings = {"method": str(lane.method), "runs": list(lane.runs), "times": lane.times}
+    return _frame(frame) | timings | {"map": frame.chart and png_base64(frame.chart)}

@@ -18,11 +18,7 @@ MIN_WINS = 0.9
 
 @dataclass(frozen=True)
 class Comparison:
-    """One comparison of the two lanes, as a headline and the words beneath it.
-
-    Attributes:
-        winner: `left`, `right`, or None.
-    """
+    """A headline, the words beneath it, and the side that won, if one did."""
 
     headline: str
     detail: str

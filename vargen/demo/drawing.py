@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,19 +10,17 @@ from functools import partial
 
 from PIL import Image
 
-from vargen.demo import cells
-from vargen.demo.updates import TICK_SECONDS
-from vargen.png import Settings
+from vargen.demo.pictures import order_map
+from vargen.demo.task import TICK_SECONDS, Task
 from vargen.runtime.outputs import Generated
 from vargen.serving.requests import ImageRequest
 from vargen.serving.submission import Preview
-from vargen.serving.worker import Worker
 
 PREVIEW_SHARE = 0.2  # of the time spent on tokens
-MAX_CREDIT_SECONDS = 0.1  # so that an idle server saves up no long run of previews
+CREDIT_SECONDS = 0.5  # the most that an idle server saves up
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Frame:
     """One image, finished or not.
 
@@ -43,10 +40,11 @@ class Frame:
     seconds: float = 0.0
     result: Generated | None = None
 
-    @property
-    def settings(self) -> Settings | None:
-        """What its PNG holds, once it is finished."""
-        return self.result.settings if self.result else None
+    @staticmethod
+    def of(result: Generated) -> Frame:
+        steps, seconds = result.stats.steps, result.stats.seconds
+        chart = order_map(result.settled_map, steps)
+        return Frame(result.settings.seed, result.image, chart, 1.0, steps, seconds, result)
 
 
 class PreviewBudget:
@@ -54,91 +52,45 @@ class PreviewBudget:
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._spent = clock, 0.0
-        self._credit, self._counted = 0.0, clock()
-        self._costs: dict[str, float] = {}  # of the latest preview, by model
-        self._line: list[Future[Generated]] = []
+        self._due = clock()  # when the previews so far are paid for, by `now`
+        self._line: list[Future] = []
 
     def now(self) -> float:
         """A clock that stands still during previews."""
         return self._clock() - self._spent
 
-    def decode(
-        self, model: str, image: Future[Generated], work: Callable[[], Image.Image]
-    ) -> Image.Image | None:
+    def decode(self, image: Future, work: Callable[[], Image.Image]) -> Image.Image | None:
         """`work()`, or None if it is another image's turn or there is no time to spare."""
-        cost, now = self._costs.get(model, 0.0), self.now()
-        self._line = [one for one in self._line if not one.done()]
-        if image not in self._line:
-            self._line.append(image)
-        if self._line[0] is not image:
-            return None
-        earned = PREVIEW_SHARE * (now - self._counted)
-        self._credit, self._counted = min(self._credit + earned, cost + MAX_CREDIT_SECONDS), now
-        if self._credit < cost:
+        self._line = [one for one in dict.fromkeys([*self._line, image]) if not one.done()]
+        if self._line[:1] != [image] or self.now() < self._due:
             return None
         self._line.pop(0)
         start, preview = self._clock(), work()
-        self._costs[model] = cost = self._clock() - start
-        self._credit, self._spent = self._credit - cost, self._spent + cost
+        self._spent += (cost := self._clock() - start)
+        self._due = max(self._due, self.now() - CREDIT_SECONDS) + cost / PREVIEW_SHARE
         return preview
 
 
-class Drawing:
-    """A `Task` whose work is a `Frame` for each image."""
+class Drawing(Task):
+    """Its work is a `Frame` for each image."""
 
-    def __init__(self, worker: Worker, budget: PreviewBudget, request: ImageRequest) -> None:
-        self.request, self._worker, self._budget = request, worker, budget
-        seeds = range(request.seed, request.seed + request.images)
-        self._frames = tuple(map(Frame, seeds))
-        self._began: dict[int, float] = {}
-        self._lock = threading.Lock()
-        with self._lock:  # the first preview may come before `submit` has returned
-            self._submission = worker.submit(request, self._watch, TICK_SECONDS)
-            self.futures = self._submission.results
+    def __init__(self, request: ImageRequest, budget: PreviewBudget) -> None:
+        super().__init__(request, self._watch, TICK_SECONDS)
+        self._frames = [Frame(request.seed + index) for index in range(request.images)]
+        self._budget, self._first_seen = budget, dict[int, float]()
 
-    @property
-    def checked(self) -> bool:
-        return self._submission.accepted.done()
-
-    @property
-    def started(self) -> bool:
-        return bool(self._began)
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return tuple(self._submission.notes)
-
-    def progress(self) -> tuple[Frame, ...]:
-        for index, future in enumerate(self.futures):
-            if future.done() and not future.cancelled() and not self._frames[index].result:
-                result = future.result()
-                seed, steps, seconds = (
-                    result.settings.seed,
-                    result.stats.steps,
-                    result.stats.seconds,
-                )
-                chart = cells.order_map(result.settled_map, steps)
-                self._set(index, Frame(seed, result.image, chart, 1.0, steps, seconds, result))
-        return self._frames
-
-    result = progress
-
-    def cancel(self) -> None:
-        self._worker.release(self._submission)
-
-    def _set(self, index: int, frame: Frame) -> None:
-        with self._lock:
-            self._frames = (*self._frames[:index], frame, *self._frames[index + 1 :])
+    def work(self) -> tuple[Frame, ...]:
+        for index, (future, frame) in enumerate(zip(self.results, self._frames, strict=True)):
+            if future.done() and not future.cancelled() and not frame.result:
+                self._frames[index] = Frame.of(future.result())
+        return tuple(self._frames)
 
     def _watch(self, preview: Preview) -> None:
-        with self._lock:
-            frame, future = self._frames[preview.index], self.futures[preview.index]
-        pipe, now = self.request.pipe, self._budget.now()
-        seconds = now - self._began.setdefault(preview.index, now)
-        decode, image = partial(cells.preview, pipe, preview.tokens, preview.settled), frame.image
+        index, pipe, now = preview.index, self.request.pipe, self._budget.now()
+        frame, steps = self._frames[index], int(preview.settled.max())
+        seconds = now - self._first_seen.setdefault(index, now)
+        decode, image = partial(preview.picture, pipe), frame.image
         if pipe.model.decodes_tokens_alone:
-            image = self._budget.decode(self.request.model, future, decode) or image
-        chart = cells.order_map(pipe.model.layout().to_map(preview.settled), preview.steps)
-        self._set(
-            preview.index, Frame(frame.seed, image, chart, preview.share, preview.steps, seconds)
-        )
+            image = self._budget.decode(self.results[index], decode) or image
+        chart = order_map(pipe.model.layout().to_map(preview.settled), steps)
+        self._frames[index] = Frame(frame.seed, image, chart, preview.share, steps, seconds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,21 +16,7 @@ from vargen.serving.requests import ImageRequest
 from vargen.utils.errors import VargenError
 
 MAX_PIXELS = 2048 * 2048
-
-
-@dataclass(frozen=True)
-class Edit:
-    """What `generate --from` needs beside a redrawn picture.
-
-    Attributes:
-        turn: The number under which the page keeps the results that this edit replaced.
-        settings: Those of the original.
-    """
-
-    turn: int
-    original: Image.Image
-    settings: Settings
-    mask: Image.Image
+Edit = tuple[int, Settings]  # the page's number for the results that it replaces; the original's
 
 
 def redraw(request: ImageRequest, sent: Any) -> tuple[ImageRequest, Edit]:
@@ -58,4 +44,4 @@ def redraw(request: ImageRequest, sent: Any) -> tuple[ImageRequest, Edit]:
             "again. Change or empty the seed for something new."
         )
     options = request.options | {"image": original, "mask_image": mask}
-    return replace(request, options=options, notes=tuple(notes)), Edit(turn, original, drawn, mask)
+    return replace(request, options=options, notes=tuple(notes)), (turn, drawn)

@@ -7,16 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from vargen.acceleration import default_method, parse_method
+from vargen.acceleration import default_method, method_names, parse_method
 from vargen.acceleration.registry import PROPOSERS
 from vargen.demo import views
 from vargen.demo.racing import default_rivals
-from vargen.demo.requests import MAX_IMAGES, offered_methods
+from vargen.demo.service import LIMITS
 from vargen.models.base import Model
 from vargen.serving.requests import ImageRequest
 from vargen.serving.served_model import ServedModel
 from vargen.serving.service import Service
 from vargen.utils.sampling import check_number
+
+DRAFTED = ("exact", "mc-sjd")  # listed once more for each drafter; any other takes `draft=` too
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ class Slider:
 
 def sliders(model: Model) -> dict[str, Slider]:
     """Those that mean something for a model, by `Service.check`'s keywords."""
-    found = {"images": Slider("Images", 1, MAX_IMAGES, 1, MAX_IMAGES if views.small(model) else 1)}
+    most = LIMITS.max_n
+    found = {"images": Slider("Images", 1, most, 1, most if views.small(model) else 1)}
     for key, label, low, high, step in (
         ("guidance_scale", "Guidance (CFG)", 1, 20, 0.1),
         ("temperature", "Temperature", 0, 2, 0.05),
@@ -70,6 +73,13 @@ def render_form(service: Service, action: str, titles: Sequence[str]) -> str:
             "about": views.model_card(served.pipe),
         }
     return views.render("form", presets=presets, labels=labels, action=action, titles=titles)
+
+
+def offered_methods(served: ServedModel) -> list[str]:
+    """The method strings to list for a model."""
+    drafted = ["", *(f":draft={drafter}" for drafter in served.drafters)]
+    names = method_names(served.pipe.model)
+    return [name + draft for name in names for draft in drafted if name in DRAFTED or not draft]
 
 
 def _takes(choice: str, served: ServedModel) -> dict[str, Any]:

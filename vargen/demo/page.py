@@ -13,7 +13,6 @@ from vargen.demo import views
 from vargen.demo.api import add_api
 from vargen.demo.editing import redraw
 from vargen.demo.form import read_form, render_form
-from vargen.demo.requests import MAX_REQUESTS
 from vargen.demo.service import DemoService
 from vargen.utils.errors import VargenError
 
@@ -31,14 +30,15 @@ def build_page(service: DemoService, report: str | None) -> gr.Blocks:
         _add_tab(service, "Generate", "Generate", ["Method"])
         _add_tab(service, "Race", "Start the race", ["Left", "Right"])
         with gr.Tab("Benchmark"):
-            _panel(views.benchmark(report), elem_id="vg-benchmark")
+            shown = views.render("benchmark", report=report, style=views.asset("report.css"))
+            _panel(shown, elem_id="vg-benchmark")
 
         def explain(method: str, model: str) -> str:
             return views.method_card(method, model, service)
 
         gr.api(explain, api_name="explain", queue=False, api_visibility="undocumented")
         add_api(service)
-    return page.queue(api_open=False, max_size=4 * MAX_REQUESTS)
+    return page.queue(api_open=False, max_size=2 * service.limits.max_queue)
 
 
 def _panel(html: str, script: str | None = None, **options: Any) -> gr.HTML:
@@ -68,12 +68,10 @@ def _add_tab(service: DemoService, name: str, action: str, titles: list[str]) ->
             work = service.race if racing else service.generate
             for update in work(request, (visitor.session_hash, tab)):
                 # Gradio can end a generator only at a yield, so an idle tick yields too.
-                if update.repeats(last):
+                if update == last:
                     yield gr.skip()
                     continue
-                html = (
-                    views.race(request, update) if racing else views.images(request, update, edit)
-                )
+                html = views.results(request, update, edit)
                 yield {stage: html} if last else {stage: html, notice: ""}
                 last = update
         except Exception as error:

@@ -7,17 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import Image
 
 from vargen.acceleration import Method, default_method
 from vargen.acceleration.registry import ready_methods
-from vargen.demo import cells
+from vargen.demo.task import Task
 from vargen.models.base import Model
 from vargen.runtime.outputs import Generated
 from vargen.runtime.progress import Progress
 from vargen.serving.requests import ImageRequest
-from vargen.serving.worker import Worker
-from vargen.utils.errors import collected_warnings
+from vargen.serving.submission import settle
 
 # Runs of each method, by the seconds that the first round stays under: a short race is noisy,
 # and cheap to repeat.
@@ -28,74 +26,35 @@ PACES = sorted(digit * 10.0**power for digit in (1, 2, 5) for power in range(-3,
 
 @dataclass(frozen=True)
 class Lane:
-    """One method's median run.
-
-    Attributes:
-        times: The second at which each step ended, the prefill first.
-        runs: The seconds of all its runs.
-    """
+    """One method's median run: when each step ended, the prefill first, and all runs' seconds."""
 
     method: Method
     result: Generated
     times: list[float]
     runs: tuple[float, ...] = ()
 
-    @property
-    def chart(self) -> Image.Image:
-        """The map of when each cell settled."""
-        return cells.order_map(self.result.settled_map, len(self.times))
 
-
-@dataclass(frozen=True)
-class Lap:
-    """The run under way, and how much of it is done."""
-
-    method: Method
-    share: float
-
-
+Lap = tuple[Method, float]  # the run under way, and the share of it that is done
 Watch = Callable[[Lap | None], None]
 
 
-class Race:
-    """A `Task` that has the worker to itself, so that it times true."""
+class Race(Task):
+    """It has the worker to itself, so that it times true. Its work is a `Lap`, then the lanes."""
 
-    def __init__(self, worker: Worker, request: ImageRequest) -> None:
+    def __init__(self, request: ImageRequest) -> None:
+        super().__init__(replace(request, images=1), alone=lambda: race(request, self._watch))
         self._lap: Lap | None = None
-        self._notes: list[str] = []
-        self._stopped = False
-        self.futures = [worker.run_alone(lambda: self._run(request))]
 
-    @property
-    def checked(self) -> bool:
-        return self._lap is not None
-
-    @property
-    def started(self) -> bool:
-        return self.futures[0].running()
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return tuple(self._notes)
-
-    def progress(self) -> Lap | None:
-        return self._lap
-
-    def result(self) -> tuple[Lane, ...]:
-        return self.futures[0].result()
-
-    def cancel(self) -> None:
-        self._stopped = True
-        self.futures[0].cancel()
-
-    def _run(self, request: ImageRequest) -> tuple[Lane, ...]:
-        with collected_warnings(self._notes):
-            return race(request, self._watch)
+    def work(self) -> Lap | tuple[Lane, ...] | None:
+        (lanes,) = self.results
+        return lanes.result() if lanes.done() and not lanes.cancelled() else self._lap
 
     def _watch(self, lap: Lap | None) -> None:
-        if self._stopped:
+        if self.results[0].done():
             raise InterruptedError  # which the pipeline takes as a clean stop
-        self._lap = lap or self._lap
+        if lap:
+            self._lap = lap
+            settle(self.accepted.set_result, None)
 
 
 def default_rivals(model: Model) -> tuple[str, str]:
@@ -150,7 +109,7 @@ def _run(request: ImageRequest, method: Method, watch: Watch) -> Lane:
         ticks.append(time.perf_counter())
         lap = None
         if ticks[-1] - told > 0.5:  # seldom, as it is on the clock
-            told, lap = ticks[-1], Lap(method, progress.images_done)
+            told, lap = ticks[-1], (method, progress.images_done)
         watch(lap)
 
     (result,) = request.pipe.stream(

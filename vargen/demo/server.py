@@ -34,32 +34,24 @@ THEME = gr.themes.Base(
 )
 
 
-class Gate:
+def _gate(app: ASGIApp) -> ASGIApp:
     """Refuses the routes that touch files, and bodies that no request could fill."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        _, is_api, route = scope.get("path", "").partition("/gradio_api/")
+        headers = dict(scope.get("headers", ()))
+        if is_api and route.partition("/")[0] not in OPEN_ROUTES:
+            status, message = 403, "The demo neither serves nor takes files."
+        elif b"transfer-encoding" in headers:
+            status, message = 411, "Send the request with a Content-Length."
+        elif int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+            status, message = 413, f"A request may have {MAX_BODY_BYTES:,} bytes. Shorten it."
+        else:
+            return await app(scope, receive, send)
+        # Gradio's page reads `error`, and its Python client `detail`.
+        await JSONResponse({"error": message, "detail": message}, status)(scope, receive, send)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = _refusal(scope) if scope["type"] == "http" else None
-        await (refusal or self.app)(scope, receive, send)
-
-
-def _refusal(scope: Scope) -> JSONResponse | None:
-    _, is_api, route = scope["path"].partition("/gradio_api/")
-    if is_api and route.partition("/")[0] not in OPEN_ROUTES:
-        return _error("The demo neither serves nor takes files.", 403)
-    headers = dict(scope["headers"])
-    if b"transfer-encoding" in headers:
-        return _error("Send the request with a Content-Length.", 411)
-    if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
-        return _error(f"A request may have {MAX_BODY_BYTES:,} bytes. Shorten it.", 413)
-    return None
-
-
-def _error(message: str, status: int) -> JSONResponse:
-    """Gradio's page reads `error`, and its Python client `detail`."""
-    return JSONResponse({"error": message, "detail": message}, status)
+    return call
 
 
 @contextmanager
@@ -92,7 +84,7 @@ def serving(
                 quiet=True,
                 _frontend=False,  # Gradio would fetch the page, and give up on a busy machine
                 prevent_thread_lock=True,
-                app_kwargs={"middleware": [Middleware(Gate)]},
+                app_kwargs={"middleware": [Middleware(_gate)]},
                 theme=THEME,
                 css=asset("style.css"),
             )
@@ -103,5 +95,5 @@ def serving(
             ) from error
         yield address
     finally:
-        service.close()
+        service.worker.close()
         page.close(verbose=False)

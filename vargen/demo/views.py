@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from vargen.acceleration import parse_method
 from vargen.acceleration.registry import spell
 from vargen.demo import comparison, racing
 from vargen.demo.editing import Edit
-from vargen.demo.encoding import SMALL_SIDE, data_url, png_base64
-from vargen.demo.updates import Update
+from vargen.demo.pictures import SMALL_SIDE, data_url, order_map, png_base64
+from vargen.demo.task import Update
 from vargen.models.base import Model
 from vargen.models.conditioning import imagenet
 from vargen.models.conditioning.classes import ClassModel
@@ -41,8 +41,8 @@ _environment = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
 )
-_environment.filters |= {"url": data_url, "png": png_base64, "slug": slug}
-_environment.policies["json.dumps_kwargs"] = {}  # lists keep their order
+_environment.filters |= {"url": data_url, "png": png_base64, "slug": slug, "order_map": order_map}
+_environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # and keys keep their order
 
 
 def asset(name: str) -> str:
@@ -63,11 +63,6 @@ def render(macro: str, template: str = "form.html", **values: Any) -> str:
 def failure(error: Exception) -> str:
     """Why nothing was drawn. Only a visitor's own mistake is spelled out."""
     return render("failure", parts=_message(error), browse=isinstance(error, UnknownPrompt))
-
-
-def benchmark(report: str | None) -> str:
-    """A run's page in a frame that runs no script, or how to make a run."""
-    return render("benchmark", report=report, style=asset("report.css"))
 
 
 def examples(model: Model) -> str:
@@ -124,18 +119,19 @@ def method_card(text: str, name: object, service: Service) -> str:
     return render("method_card", method=method, promise=promise, rows=rows, mistake=mistake)
 
 
-def images(request: ImageRequest, update: Update, edit: Edit | None) -> str:
-    """The Generate tab's results."""
-    return _results("images", request, update, edit=edit)
-
-
-def race(request: ImageRequest, update: Update) -> str:
-    """The Race tab's results, with what `replay.js` needs."""
+def results(request: ImageRequest, update: Update, edit: Edit | None) -> str:
+    """A tab's results: images, a race under way, or a finished one."""
+    rows, columns = request.pipe.model.grid
+    shape = f"aspect-ratio: {columns} / {rows};"
+    shape += "image-rendering: pixelated" * small(request.pipe.model)
+    macro = partial(render, template="results.html", request=request, update=update, shape=shape)
+    if len(request.methods) == 1:
+        return macro("images", edit=edit)
     if update.state != "done":
-        return _results("racing", request, update)
+        return macro("racing")
     lanes, pipe = update.work, request.pipe
     layout = pipe.model.layout()
-    replays = [
+    replays = [  # for replay.js
         {
             "times": lane.times,
             "layers": [grid.tolist() for grid in layout.to_layers(lane.result.settled)],
@@ -143,24 +139,15 @@ def race(request: ImageRequest, update: Update) -> str:
         }
         for lane in lanes
     ]
-    return _results(
+    return macro(
         "race",
-        request,
-        update,
-        replays=[json.dumps(replay, separators=(",", ":")) for replay in replays],
+        replays=replays,
         comparisons=[comparison.by_seconds(lanes, pipe.device), comparison.by_steps(lanes)],
         identical=racing.identical(lanes),
         same=float((lanes[0].result.tokens == lanes[1].result.tokens).float().mean()),
         pace=racing.replay_pace(lanes),
         toy=isinstance(pipe.model, MiniModel),
     )
-
-
-def _results(macro: str, request: ImageRequest, update: Update, **values: Any) -> str:
-    rows, columns = request.pipe.model.grid
-    shape = f"aspect-ratio: {columns} / {rows};"
-    shape += "image-rendering: pixelated" * small(request.pipe.model)
-    return render(macro, "results.html", request=request, update=update, shape=shape, **values)
 
 
 def _message(error: Exception) -> list[str]:

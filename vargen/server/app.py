@@ -22,7 +22,6 @@ from vargen.server.replies import Reply
 from vargen.server.service import ApiService
 from vargen.server.uploads import Uploaded
 from vargen.serving.limits import Limits
-from vargen.serving.served_model import ServedModel
 
 
 def create_app(
@@ -58,13 +57,7 @@ def create_app(
             expose_headers=["x-request-id", "x-should-retry", "retry-after"],
         )
     app.state.service = service
-    _add_image_routes(app, service)
-    _add_other_routes(app, service)
-    schemas.describe(app, secured=bool(api_keys))
-    return app
 
-
-def _add_image_routes(app: FastAPI, service: ApiService) -> None:
     @app.post("/v1/images/generations", response_model=schemas.Images)
     async def generate(http: Request) -> Response:
         """Draw images for a prompt. With `stream`, the reply is server-sent events."""
@@ -75,24 +68,21 @@ def _add_image_routes(app: FastAPI, service: ApiService) -> None:
     async def edit(http: Request) -> Response:
         """Redraw a part of an image. A raster model sees only what lies above and to the left."""
         with service.uploading():
-            given, image, mask = await bodies.read_edit(http)
-            request, native, size = service.read(given, given.pastes)
-            upload = Uploaded(given, image, mask, request.served, native, service.limits)
-            request, size = await service.run_large(partial(upload.prepare, request, size))
-            return Reply(service, given, request, native, size, upload if given.pastes else None)
+            upload = Uploaded(service.limits, *await bodies.read_edit(http))
+            asked = service.read(given := upload.given, given.pastes)
+            request, size = await service.run_large(partial(upload.prepare, *asked))
+            return Reply(service, given, request, size, upload if given.pastes else None)
 
-
-def _add_other_routes(app: FastAPI, service: ApiService) -> None:
-    def card(served: ServedModel) -> schemas.ModelCard:
-        return schemas.ModelCard(
-            id=served.name,
+    cards = {
+        name: schemas.ModelCard(
+            id=name,
             created=int(time.time()),
             size="{}x{}".format(*served.size),
             default_method=service.names.method(served.methods[0]),
             methods=method_names(served.pipe.model),
         )
-
-    cards = {name: card(served) for name, served in service.models.items()}
+        for name, served in service.models.items()
+    }
 
     @app.get("/v1/models")
     async def models() -> schemas.ModelList:
@@ -108,7 +98,7 @@ def _add_other_routes(app: FastAPI, service: ApiService) -> None:
     @app.get("/health")
     async def health() -> Response:
         """200 while the server takes work, and otherwise 503."""
-        return Response(status_code=200 if service.worker.alive and not service.stopping else 503)
+        return Response(status_code=503 if service.stopping or service.worker.closed else 200)
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -118,3 +108,7 @@ def _add_other_routes(app: FastAPI, service: ApiService) -> None:
     @app.get("/", include_in_schema=False)
     async def home() -> Response:
         return RedirectResponse("docs")
+
+    examples = service.model(None).pipe.model.examples
+    schemas.describe(app, next(iter(examples), "a photograph of a fox"), secured=bool(api_keys))
+    return app

@@ -51,10 +51,8 @@ async def _json(request: Request) -> Any:
     try:
         return json.loads(await request.body())
     except (ValueError, RecursionError) as error:
-        reason = str(error)[:100]
-        raise InvalidField(
-            None, f"The body is not valid JSON ({reason}). Send an object."
-        ) from error
+        message = f"The body is not valid JSON ({str(error)[:100]}). Send an object."
+        raise InvalidField(None, message) from error
 
 
 async def _form(request: Request) -> tuple[dict[str, str], dict[str, list[bytes]]]:
@@ -81,26 +79,19 @@ async def _form(request: Request) -> tuple[dict[str, str], dict[str, list[bytes]
 def _from_data_url(upload: Upload, param: str) -> bytes:
     head, _, data = upload.image_url.partition(",")
     if not (head.startswith("data:") and head.endswith(";base64")):
-        raise InvalidField(
-            param,
-            "image_url must be a data URL (data:image/png;base64,...). "
-            "The server fetches nothing, and opens no file.",
-        )
+        form = "image_url must be a data URL (data:image/png;base64,...)."
+        raise InvalidField(param, f"{form} The server fetches nothing, and opens no file.")
     try:
         return base64.b64decode(data)
-    except ValueError as error:
-        raise InvalidField(
-            param, "image_url is not valid base64. Encode the whole file."
-        ) from error
+    except ValueError:
+        raise InvalidField(param, "image_url is not valid base64. Encode the whole file.") from None
 
 
 def _checked(kind: type[Fields], given: Any) -> Fields:
     if not isinstance(given, dict) or len(given) > MAX_FORM_FIELDS:
-        raise InvalidField(
-            None, 'The body must be an object of a few fields, such as {"prompt": "fox"}.'
-        )
+        raise InvalidField(None, "The body must be an object of a few fields, such as prompt.")
     try:
-        fields = kind.model_validate(given)
+        return kind.model_validate(given)
     except ValidationError as error:
         found = error.errors(include_url=False)
         first = next((one for one in found if one["type"] == "extra_forbidden"), found[0])
@@ -112,7 +103,3 @@ def _checked(kind: type[Fields], given: Any) -> Fields:
             raise InvalidField(param, f"Unknown field {quoted(name)}. {hint}") from error
         reason = first["msg"].removeprefix("Value error, ")
         raise InvalidField(param, f"{param}: {reason}." if param else f"{reason}.") from error
-    for name, value in fields:
-        if isinstance(value, str) and value.encode(errors="replace").decode() != value:
-            raise InvalidField(name, f"{name} holds half of a surrogate pair. Send valid Unicode.")
-    return fields

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.responses import Response
@@ -10,6 +11,7 @@ from starlette.responses import Response
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 
+@dataclass(eq=False)
 class ApiError(Exception):
     """An error for the client.
 
@@ -19,17 +21,11 @@ class ApiError(Exception):
         retry_after: Seconds after which the same request may succeed; None if it never will.
     """
 
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        code: str,
-        param: str | None = None,
-        retry_after: int | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status, self.message, self.code = status, message, code
-        self.param, self.retry_after = param, retry_after
+    status: int
+    message: str
+    code: str
+    param: str | None = None
+    retry_after: int | None = None
 
     def body(self) -> dict[str, Any]:
         """The JSON of a reply, or of an event in a stream."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -20,8 +19,7 @@ class Metrics:
             name = f"vargen:num_requests_{state}"
             gauge = Gauge(name, f"Images that are {state}.", ["model"], registry=registry)
             for model in models:
-                count = partial(lambda model, state: load(model).count(state), model, state)
-                gauge.labels(model).set_function(count)
+                gauge.labels(model).set_function(lambda m=model, s=state: load(m).count(s))  # type: ignore[misc]
 
         def counter(name: str, text: str, label: str = "model") -> Counter:
             return Counter(f"vargen:{name}", text, [label], registry=registry)

@@ -3,126 +3,89 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from vargen.server.service import ApiService
 from vargen.serving.requests import Busy, ImageRequest, InvalidField
-from vargen.serving.submission import Preview
+from vargen.serving.submission import Preview, Submission
+from vargen.serving.worker import Worker
 from vargen.utils.errors import VargenError
 
 GPU_WATCH_SECONDS = 0.05  # each look makes the host wait for the device
-UNSETTLED_OPACITY = 48
+
+Partial = tuple[dict[str, Any], Image.Image]  # an event's fields, and its preview
 
 
-@dataclass(frozen=True)
-class Partial:
-    """Preview `number` of image `index`, with `share` of its tokens settled."""
+class PendingRequest(Submission):
+    """Submits a request at once. `close` it in every case: that aborts whatever is unfinished.
 
-    index: int
-    number: int
-    share: float
-    image: Image.Image
-
-
-class PendingRequest:
-    """Submits a request at once. `close` it in every case: that aborts whatever is unfinished."""
+    Attributes:
+        left: The images that `next` has not given yet.
+        listener: Ends when the client has gone.
+    """
 
     def __init__(
-        self, service: ApiService, request: ImageRequest, previews: int, receive: Receive
+        self, worker: Worker, request: ImageRequest, previews: int, receive: Receive
     ) -> None:
-        self._service, self._request, self._previews = service, request, previews
-        self._loop = asyncio.get_running_loop()
-        self._inbox: asyncio.Queue[Partial | int] = asyncio.Queue()
-        self._previewed = [0] * request.images
         interval = 0 if request.pipe.device.type == "cpu" else GPU_WATCH_SECONDS
         watch = self._watch if previews and request.pipe.model.decodes_tokens_alone else None
-        self.submission = service.worker.submit(request, watch, interval)
-        for index, future in enumerate(self.submission.results):
-            future.add_done_callback(partial(_post, self._loop, self._inbox, index))
-        self._listener = asyncio.create_task(self._listen(receive))
+        super().__init__(request, watch, interval)
+        self._worker, self._previews, self.left = worker, previews, request.images
+        self._inbox: asyncio.Queue[Partial | int] = asyncio.Queue()
+        self._post = partial(_post, asyncio.get_running_loop(), self._inbox)
+        self._previewed = [0] * request.images
+        for index, future in enumerate(self.futures, -1):
+            future.add_done_callback(partial(self._post, index))
+        worker.submit(self)
+        self.listener = asyncio.create_task(self._listen(receive))
 
-    async def checked(self, patience: float) -> None:
-        """Wait a while for the model to check the request, so that a mistake gets its status."""
-        told: asyncio.Queue[None] = asyncio.Queue()
-        self.submission.accepted.add_done_callback(partial(_post, self._loop, told, None))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(told.get(), patience)
-        if self.submission.accepted.done():
-            self._raise_if_failed(self.submission.accepted)
-
-    async def events(self, patience: float | None = None) -> AsyncIterator[Partial | int | None]:
-        """Previews, and each finished image's index; None after `patience` seconds without any."""
-        left = self._request.images
-        while left:
-            item = None
-            with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    item = await self._inbox.get()
-            if self._listener.done():
-                raise ClientDisconnect
-            if isinstance(item, int):
-                self._raise_if_failed(self.submission.results[item])
-                left -= 1
-            yield item
+    async def next(self, patience: float | None = None) -> Partial | int | None:
+        """A preview or a finished image's index; None once it is accepted, or after `patience`."""
+        try:
+            async with asyncio.timeout(patience):
+                item = await self._inbox.get()
+        except TimeoutError:
+            return None
+        if self.listener.done():
+            raise ClientDisconnect
+        if not isinstance(item, int):
+            return item
+        if error := self.futures[item + 1].exception():
+            mistake = item < 0 and isinstance(error, VargenError) and not isinstance(error, Busy)
+            raise InvalidField(None, str(error)) if mistake else error
+        self.left -= item >= 0
+        return item if item >= 0 else None
 
     def close(self) -> None:
         """Abort whatever is unfinished, and leave the queue."""
-        self._listener.cancel()
-        self.submission.watch = None
-        self._service.worker.release(self.submission)
+        self.listener.cancel()
+        self.watch = None
+        self._worker.release(self)
 
     async def _listen(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._service.worker.release(self.submission)
-
-    @property
-    def abandoned(self) -> bool:
-        """Whether its client has gone."""
-        return self._listener.done()
-
-    def _raise_if_failed(self, future: Future[Any]) -> None:
-        if future.cancelled():
-            raise ClientDisconnect
-        if (error := future.exception()) is None:
-            return
-        refused = self.submission.accepted.exception() is error and not isinstance(error, Busy)
-        raise (
-            InvalidField(None, str(error)) if refused and isinstance(error, VargenError) else error
-        )
+        self._worker.release(self)
 
     def _watch(self, preview: Preview) -> None:
         """On the worker's thread, which alone uses the device. Previews are evenly spaced."""
-        number, wanted = self._previewed[preview.index], self._previews
-        if number < wanted and (number + 1) / (wanted + 1) <= preview.share < 1:
+        number, wanted, share = self._previewed[preview.index], self._previews, preview.share
+        if number < wanted and (number + 1) / (wanted + 1) <= share < 1:
             self._previewed[preview.index] += 1
-            shown = Partial(preview.index, number, preview.share, self._picture(preview))
-            _post(self._loop, self._inbox, shown)
-
-    def _picture(self, preview: Preview) -> Image.Image:
-        (image,) = self._request.pipe.decode(preview.tokens[None])
-        if preview.tokens.ndim == 2:  # with scales, those so far cover the whole image
-            opacity = np.where(preview.settled.numpy() > 0, 255, UNSETTLED_OPACITY).astype(np.uint8)
-            mask = Image.fromarray(opacity).resize(image.size, Image.Resampling.NEAREST)
-            image = Image.composite(image, Image.new("RGB", image.size, "grey"), mask)
-        # An image-to-image prompt draws its result below its input.
-        height = self._request.options.get("height", self._request.served.size[1])
-        return image.crop((0, max(image.height - height, 0), *image.size))
+            drawn = preview.picture(self.request.pipe)
+            # An image-to-image prompt draws its result below its input.
+            image = Image.new("RGB", (drawn.width, min(drawn.height, self.request.size[1])), "grey")
+            image.paste(drawn, (0, image.height - drawn.height), drawn)
+            about = {"index": preview.index, "partial_image_index": number, "share": share}
+            self._post((about, image))
 
 
-def _post(
-    loop: asyncio.AbstractEventLoop, inbox: asyncio.Queue[Any], item: object, _: object = None
-) -> None:
+def _post(loop: asyncio.AbstractEventLoop, inbox: asyncio.Queue, item: object, *_: object) -> None:
     """Not a method, as a future that held its request would keep the images until a collection."""
     with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
         loop.call_soon_threadsafe(inbox.put_nowait, item)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import ipaddress
 import logging
 import os
 import signal
@@ -25,27 +24,16 @@ _HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
 def bind(host: str, port: int) -> socket.socket:
     """Take the address now, before the models load. It accepts nothing until `run`."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host.strip("[]"), port, type=socket.SOCK_STREAM
-        )[0]
-        bound = socket.socket(family, kind, protocol)
-        try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(*found[:3]) as bound:
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            bound.bind(address)
-        except OSError:
-            bound.close()
-            raise
+            bound.bind(found[4])
+            return bound.dup()
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise VargenError(
             f"Cannot listen on {quoted(host)}, port {port}: {reason}. Change --host or --port."
         ) from error
-    return bound
-
-
-def is_public(bound: socket.socket) -> bool:
-    """Whether other machines can reach it."""
-    return not ipaddress.ip_address(bound.getsockname()[0]).is_loopback
 
 
 def base_url(bound: socket.socket) -> str:

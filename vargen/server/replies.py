@@ -15,11 +15,11 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from vargen.models.edits import Size
 from vargen.png import Settings, encode_image
 from vargen.server.pending import Partial, PendingRequest
 from vargen.server.schemas import Edit, Generation
 from vargen.server.service import ApiService, log
-from vargen.server.sizes import Size
 from vargen.server.uploads import Uploaded
 from vargen.serving.requests import ImageRequest
 
@@ -31,43 +31,36 @@ CHUNK_BYTES = 2**18  # a client that takes one in time has not stalled
 
 
 class Reply(Response):
-    """Draws as it is sent. Its images keep their places in the queue until the last byte has gone.
-
-    Args:
-        native, size: What the model draws, and what is sent.
-        upload: What the drawn images are pasted into.
-    """
+    """Draws as it is sent. Its images keep their places in the queue until the last byte goes."""
 
     def __init__(
         self,
         service: ApiService,
         given: Generation,
         request: ImageRequest,
-        native: Size,
         size: Size,
         upload: Uploaded | None = None,
     ) -> None:
         super().__init__()
         self._service, self._given, self._request = service, given, request
-        self._native, self._size, self._upload = native, size, upload
+        self._size, self._upload = size, upload
         self._method = service.names.method(request.methods[0].resolved(request.pipe.network))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, request, given = self._service, self._request, self._given
         self._send, metrics = send, service.metrics
-        self._pending = PendingRequest(
-            service, request, given.partial_images * given.stream, receive
-        )
+        previews = given.partial_images * given.stream
+        self._pending = PendingRequest(service.worker, request, previews, receive)
         with closing(self._pending):
             try:
                 answered = await (self._stream(scope) if given.stream else self._whole())
             except ClientDisconnect:
                 answered = False
-            if self._pending.abandoned:
+            if self._pending.listener.done():
                 metrics.aborts.labels(request.model).inc()
                 log.info("[%s] The client has gone.", scope["request_id"])
             elif answered:
-                elapsed = time.perf_counter() - self._pending.submission.submitted
+                elapsed = time.perf_counter() - self._pending.submitted
                 metrics.successes.labels(request.model).inc()
                 metrics.latency.labels(request.model).observe(elapsed)
                 about = scope["request_id"], request.model, self._method, given.n, elapsed
@@ -76,8 +69,9 @@ class Reply(Response):
 
     async def _whole(self) -> bool:
         entries = {}
-        async for index in self._pending.events():
-            assert isinstance(index, int)
+        while self._pending.left:
+            if not isinstance(index := await self._pending.next(), int):
+                continue
             entry = await self._finished(index)
             if self._given.response_format == "url":
                 kind = self._given.output_format
@@ -93,12 +87,13 @@ class Reply(Response):
         return True
 
     async def _stream(self, scope: Scope) -> bool:
-        await self._pending.checked(CHECK_SECONDS)
+        await self._pending.next(CHECK_SECONDS)  # its acceptance, or the mistake that refuses it
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         await self._start(headers | {"content-type": "text/event-stream; charset=utf-8"})
         await self._write(waiting := b": waiting\n\n")
         try:
-            async for item in self._pending.events(KEEP_ALIVE_SECONDS):
+            while self._pending.left:
+                item = await self._pending.next(KEEP_ALIVE_SECONDS)
                 await self._write(waiting if item is None else await self._event(item))
         except ClientDisconnect:
             raise
@@ -111,10 +106,9 @@ class Reply(Response):
     async def _event(self, item: Partial | int) -> bytes:
         kind = "image_edit" if isinstance(self._given, Edit) else "image_generation"
         body: dict[str, Any] = {"created_at": int(time.time()), "quality": "auto"}
-        if isinstance(item, Partial):
-            body |= {"type": f"{kind}.partial_image", "partial_image_index": item.number}
-            body |= {"index": item.index, "share": item.share}
-            body["b64_json"] = await self._encoded(item.image)
+        if isinstance(item, tuple):
+            body |= {"type": f"{kind}.partial_image", "b64_json": await self._encoded(item[1])}
+            body |= item[0]
         else:
             body |= {"type": f"{kind}.completed", "index": item, "usage": self._usage(item)}
             body |= await self._finished(item)
@@ -130,7 +124,7 @@ class Reply(Response):
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
 
     async def _finished(self, index: int) -> dict[str, Any]:
-        service, submission, name = self._service, self._pending.submission, self._request.model
+        service, submission, name = self._service, self._pending, self._request.model
         result, began = submission.results[index].result(), submission.began[index]
         seconds, waited = submission.ended[index] - began, max(began - submission.submitted, 0)
         service.image_seconds = seconds
@@ -152,7 +146,7 @@ class Reply(Response):
         def encode() -> str:
             quality, kind = self._given.output_compression, self._given.output_format.upper()
             if upload:
-                sized, stored = upload.pasted(image, self._size), upload.recorded(settings)
+                sized, stored = upload.pasted(image, self._size, settings)
             else:
                 sized, stored = image.resize(self._size, Image.Resampling.LANCZOS), settings
             # For a PNG, run lengths take under half of the default's time, at about its size.
@@ -163,9 +157,8 @@ class Reply(Response):
         pixels = max(pixels, upload.pixels if upload else 0)
         if pixels <= INLINE_PIXELS:
             return encode()
-        return await (self._service.run_large if pixels > LARGE_PIXELS else asyncio.to_thread)(
-            encode
-        )
+        run = self._service.run_large if pixels > LARGE_PIXELS else asyncio.to_thread
+        return await run(encode)
 
     def _about(self) -> dict[str, Any]:
         return {
@@ -174,13 +167,12 @@ class Reply(Response):
             "output_format": self._given.output_format,
             "background": "opaque",
             "size": "{}x{}".format(*self._size),
-            "native_size": "{}x{}".format(*self._native),
-            "warnings": list(map(self._service.names.text, self._pending.submission.notes)),
+            "native_size": "{}x{}".format(*self._request.size),
+            "warnings": list(map(self._service.names.text, self._pending.notes)),
         }
 
     def _usage(self, *indices: int) -> dict[str, Any]:
-        submission = self._pending.submission
-        read = submission.prompt_tokens * len(indices)
-        drawn = sum(submission.results[index].result().settled.numel() for index in indices)
+        read = self._pending.prompt_tokens * len(indices)
+        drawn = sum(self._pending.results[index].result().settled.numel() for index in indices)
         counts = {"input_tokens": read, "output_tokens": drawn, "total_tokens": read + drawn}
         return counts | {"input_tokens_details": {"text_tokens": read, "image_tokens": 0}}

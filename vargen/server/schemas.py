@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
-from pydantic.json_schema import models_json_schema
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
-# OpenAI's options that no model here has.
-IGNORED = ("quality", "style", "moderation", "complexity", "input_fidelity")
-IGNORED_IDS = ("user", "safety_identifier")
+# OpenAI's options that no model here has, and its names for a user.
+IGNORED: tuple[str, ...] = ("quality", "style", "moderation", "complexity", "input_fidelity")
+IGNORED += ("user", "safety_identifier")
+Word = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
+FLAGS = {"stream", "store", "keep_original"}
 
 
 class Generation(BaseModel):
     """OpenAI's fields, then vargen's. Sampling defaults come from the model."""
 
-    model_config = ConfigDict(
-        extra="forbid", json_schema_extra={"examples": [{"prompt": "red apple", "seed": 7}]}
-    )
+    model_config = ConfigDict(extra="forbid")
 
     prompt: str | int = Field(description="Text, or a class's name or id.")
     model: str | None = Field(None, description="An id of /v1/models, or one of OpenAI's names.")
     n: int = 1
-    size: str = Field(
-        "auto", description="WIDTHxHEIGHT, or auto for the model's own, or an edit's."
-    )
+    size: Word = Field("auto", description="WIDTHxHEIGHT, or auto: the model's or the upload's.")
     response_format: Literal["b64_json", "url"] = Field("b64_json", description="url: a data URL.")
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100, description="The quality of JPEG and WebP.")
     stream: bool = False
-    background: Literal["auto", "opaque", "transparent"] = Field(
-        "auto", description="Not the last."
-    )
+    background: Literal["auto", "opaque", "transparent"] = Field("auto", description="No alpha.")
     store: bool = Field(False, description="It must be false: the server stores nothing.")
     partial_images: int = Field(0, ge=0, le=3, description="Previews of each image in a stream.")
 
@@ -52,22 +54,13 @@ class Generation(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_unset(cls, given: Any) -> Any:
+    def _without_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Clients send null, and forms send nothing, for a field that is not set."""
-        if not isinstance(given, dict):
-            return given
-        for key, value in given.items():
-            if (
-                isinstance(value, bool)
-                and key in cls.model_fields
-                and key not in ("stream", "store")
-            ):
+        for key in (given.keys() & cls.model_fields) - FLAGS:
+            if isinstance(given[key], bool):
                 raise ValueError(f"{key} cannot be true or false")
-        return {
-            key: value
-            for key, value in given.items()
-            if key not in (*IGNORED, *IGNORED_IDS) and (value not in (None, "") or key == "prompt")
-        }
+        kept = {key: value for key, value in given.items() if key not in IGNORED}
+        return {key: x for key, x in kept.items() if x not in (None, "") or key == "prompt"}
 
     @field_validator("background", "store")
     @classmethod
@@ -109,9 +102,7 @@ class Drawn(BaseModel):
     url: str | None = None
     seed: int
     steps: int = Field(description="Forward passes of the model.")
-    seconds: float = Field(
-        description="From its prefill to its pixels, with all that ran meanwhile."
-    )
+    seconds: float = Field(description="From its prefill to its pixels, with all else that ran.")
     queue_seconds: float = Field(description="Its wait before that.")
 
 
@@ -148,25 +139,19 @@ class ModelList(BaseModel):
     data: list[ModelCard]
 
 
-def describe(app: FastAPI, secured: bool) -> None:
+def describe(app: FastAPI, prompt: str, secured: bool) -> None:
     """Add the request bodies, which the routes read themselves, to the app's OpenAPI page."""
-    page = app.openapi()  # the app keeps this very object
-    pairs = [(Generation, "validation"), (Edit, "validation")]
-    _, found = models_json_schema(pairs, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
-    page["components"]["schemas"] |= found["$defs"]
+    page, where = app.openapi(), "#/components/schemas/"  # the app keeps this very object
+    edit = Edit.model_json_schema(ref_template=where + "{model}")
+    generation = Generation.model_json_schema() | {"examples": [{"prompt": prompt, "seed": 7}]}
+    page["components"]["schemas"] |= edit.pop("$defs") | {"Generation": generation, "Edit": edit}
     file = {"type": "string", "format": "binary"}
-    properties: dict[str, Any] = page["components"]["schemas"]["Edit"]["properties"]
-    fields = {key: schema for key, schema in properties.items() if key != "images"}
-    form = {"type": "object", "required": ["prompt", "image"]}
-    bodies: dict[str, dict[str, Any]] = {
-        "generations": {"application/json": {"$ref": "#/components/schemas/Generation"}},
-        "edits": {
-            "multipart/form-data": form | {"properties": fields | {"image": file, "mask": file}},
-            "application/json": {"$ref": "#/components/schemas/Edit"},
-        },
-    }
-    for route, kinds in bodies.items():
-        content = {kind: {"schema": schema} for kind, schema in kinds.items()}
+    fields = {key: schema for key, schema in edit["properties"].items() if key != "images"}
+    fields |= {"prompt": fields["prompt"] | {"examples": [prompt]}, "image": file, "mask": file}
+    form = {"schema": {"type": "object", "required": ["prompt", "image"], "properties": fields}}
+    for route, name in (("generations", "Generation"), ("edits", "Edit")):
+        content: dict[str, Any] = {"multipart/form-data": form} if name == "Edit" else {}
+        content["application/json"] = {"schema": {"$ref": where + name}}
         operation = page["paths"][f"/v1/images/{route}"]["post"]
         operation["requestBody"] = {"required": True, "content": content}
     if secured:

@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from vargen.models.edits import Size
 from vargen.server.errors import ApiError
 from vargen.server.metrics import Metrics
 from vargen.server.schemas import Generation
-from vargen.server.sizes import Size, choose_sizes
+from vargen.server.sizes import choose_sizes
 from vargen.serving.limits import SIZE_PIXELS
 from vargen.serving.requests import Busy, ImageRequest, InvalidField, blaming
 from vargen.serving.served_model import ServedModel
@@ -57,8 +58,8 @@ class ApiService(Service):
                 return super().model(None)
             raise ApiError(404, str(error), "model_not_found", "model") from None
 
-    def read(self, given: Generation, pastes: bool = False) -> tuple[ImageRequest, Size, Size]:
-        """The request in these fields, the size that is drawn, and the size that is sent."""
+    def read(self, given: Generation, pastes: bool = False) -> tuple[ImageRequest, Size]:
+        """The request in these fields, and the size that is sent."""
         sampling = {key: getattr(given, key, None) for key in SAMPLING_KEYS}
         seed, negative = None if given.seed == -1 else given.seed, given.negative_prompt
         request = self.check(
@@ -70,7 +71,7 @@ class ApiService(Service):
         if native != request.served.size:
             request.options.update(width=native[0], height=native[1])
         notes = ("Drawn at {}x{} and resized to {}x{}.".format(*native, *size),)
-        return replace(request, notes=notes * (native != size and not pastes)), native, size
+        return replace(request, notes=notes * (native != size and not pastes)), size
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
@@ -91,7 +92,7 @@ class ApiService(Service):
         """What the client is told of an error. It is logged, as some front ends do not show it."""
         error = self._worded(scope, cause)
         self.metrics.errors.labels(error.status).inc()
-        line = f"{error.status} {scope['method']} {quoted(scope['path'])}: {error}"
+        line = f"{error.status} {scope['method']} {quoted(scope['path'])}: {error.message}"
         level, trace = (logging.ERROR, cause) if error.status == 500 else (logging.WARNING, None)
         log.log(level, "[%s] %s", scope["request_id"], line, exc_info=trace)
         error.message = self.names.text(error.message)
@@ -104,7 +105,7 @@ class ApiService(Service):
             return ApiError(400, str(cause), "invalid_value", cause.field)
         if isinstance(cause, Busy):
             wait = min(max(math.ceil(self.image_seconds), 1), MAX_RETRY_SECONDS)
-            if self.stopping or not self.worker.alive:
+            if self.stopping or self.worker.closed:
                 return ApiError(503, str(cause), "unavailable", retry_after=wait)
             return ApiError(429, str(cause), "queue_full", retry_after=wait)
         if isinstance(cause, HTTPException):

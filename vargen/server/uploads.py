@@ -2,48 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image
 
 from vargen.data.images import decode_image
-from vargen.models.edits import Edit, centre_view, check_proportions
+from vargen.kernels.cpu.binding import release_threads
+from vargen.models.edits import Edit, Size, centre_view, check_proportions
 from vargen.models.masks import box_mask, has_holes, read_box, read_mask
 from vargen.png import Settings
-from vargen.server import schemas
-from vargen.server.sizes import Size, is_auto
+from vargen.server.schemas import Edit as Fields
 from vargen.serving.limits import SIZE_PIXELS, UPLOAD_PIXELS, Limits
 from vargen.serving.requests import ImageRequest, InvalidField, blaming
-from vargen.serving.served_model import ServedModel
 from vargen.utils.errors import collected_warnings
 
 MAX_SIDE = 16_383  # WebP's limit
 
 
-@dataclass
 class Uploaded:
     """The files stay compressed while the request waits, and are decoded again for the reply.
 
     The worker gets only what the model sees, so a large one holds up nobody's steps.
-
-    Attributes:
-        native: The size that the model draws.
-        pixels: Those of the image, once it is prepared.
     """
 
-    given: schemas.Edit
-    image: bytes
-    mask: bytes | None
-    served: ServedModel
-    native: Size
-    limits: Limits
-    pixels: int = 0
+    def __init__(self, limits: Limits, given: Fields, image: bytes, mask: bytes | None) -> None:
+        self.given, self.image, self.mask, self.limits = given, image, mask, limits
+        self._max_pixels = limits.max_pixels or UPLOAD_PIXELS
 
     def prepare(self, request: ImageRequest, size: Size) -> tuple[ImageRequest, Size]:
         """The request with its image and mask, and the size that is sent."""
         given, image = self.given, self._image()
-        self.pixels = image.width * image.height
+        self._request, self.pixels = request, image.width * image.height
         options: dict[str, Any] = {"keep_original": False}
         with collected_warnings(notes := list(request.notes)):
             if given.image_task is not None:  # the model scales it in its own way
@@ -51,31 +41,26 @@ class Uploaded:
                 options |= {"mask_image": self.mask, "mask_box": given.mask_box}
             else:
                 if given.pastes:
-                    size = image.size if is_auto(given.size) else size
+                    size = image.size if given.size == "auto" else size
                     self._check_size(size, image)
                     seen = self._edit(image).view()
                 else:
-                    seen = centre_view(image, self._marks(image), self.native)
+                    seen = centre_view(image, self._marks(image), request.size)
                 options |= {"image": seen[0], "mask_image": seen[1], "mask_mode": "holes"}
         if given.pastes and size != image.size:
-            notes.append(
-                "The image of {}x{} is sent at {}x{}, as asked.".format(*image.size, *size)
-            )
+            notes.append("The image of {}x{} is sent at {}x{}.".format(*image.size, *size))
         return replace(request, options=request.options | options, notes=tuple(notes)), size
 
-    def pasted(self, drawn: Image.Image, size: Size) -> Image.Image:
-        """The image with the redrawn part. For other proportions it is cropped around that."""
+    def pasted(
+        self, drawn: Image.Image, size: Size, settings: Settings | None
+    ) -> tuple[Image.Image, Settings | None]:
+        """The image with the redrawn part, and the settings that draw it again from these files."""
         edit = self._edit(self._image())
-        return edit.paste(drawn).resize(size, Image.Resampling.LANCZOS, edit.window(size))
-
-    def recorded(self, settings: Settings | None) -> Settings | None:
-        """The settings under which the pipeline draws the same from these files."""
         box = None if self.given.mask_box is None else read_box(self.given.mask_box)
-        return settings and replace(settings, keep_original=True, mask_box=box)
-
-    @property
-    def _max_pixels(self) -> int:
-        return self.limits.max_pixels or UPLOAD_PIXELS
+        settings = settings and replace(settings, keep_original=True, mask_box=box)
+        pasted = edit.paste(drawn)
+        release_threads()  # those that softened the seam
+        return pasted.resize(size, Image.Resampling.LANCZOS, edit.window(size)), settings
 
     def _check_size(self, size: Size, image: Image.Image) -> None:
         """A reply has no more pixels than the largest one of a generation."""
@@ -88,9 +73,7 @@ class Uploaded:
             )
         for field, sides in (("image", image.size), ("size", size)):
             if max(sides) > MAX_SIDE:
-                message = (
-                    f"A side of the {field} is over {MAX_SIDE:,} pixels, the limit of an edit."
-                )
+                message = f"A side of the {field} is over the limit of {MAX_SIDE:,} pixels."
                 raise InvalidField(field, f"{message} Make it smaller.")
 
     def _image(self) -> Image.Image:
@@ -100,7 +83,7 @@ class Uploaded:
     def _edit(self, image: Image.Image) -> Edit:
         marks = self._marks(image)
         with blaming("mask"):
-            return Edit(image, marks, self.native, self.served.pipe.model.scale)
+            return Edit(image, marks, self._request.size, self._request.pipe.model.scale)
 
     def _marks(self, image: Image.Image) -> Image.Image:
         if self.given.mask_box is not None:
@@ -111,9 +94,9 @@ class Uploaded:
         if self.mask is None and not has_holes(image):
             raise InvalidField(
                 "mask",
-                f"{self.served.name} cannot edit an image by instruction, and nothing says which "
-                "part of it to redraw. Ask for a new image, or upload this one with that part "
-                "erased to transparency. A program can also send a mask or a mask_box.",
+                f"{self._request.model} cannot edit an image by instruction, and nothing says "
+                "which part of it to redraw. Ask for a new image, or upload this one with that "
+                "part erased to transparency. A program can also send a mask or a mask_box.",
             )
         with blaming("mask"):
             source = image if self.mask is None else self.mask

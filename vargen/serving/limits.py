@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from vargen.utils.limits import MAX_PROMPT_CHARACTERS
 from vargen.utils.sampling import check_number
@@ -11,27 +12,21 @@ SIZE_PIXELS = 4096 * 4096
 UPLOAD_PIXELS = 65_000_000  # a phone's photograph
 
 
+def _limit(default: int | None, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
 @dataclass(frozen=True)
 class Limits:
-    """Each has a flag of its name in `vargen serve`.
+    """Each has a flag of its name in `vargen serve`."""
 
-    Attributes:
-        max_body_mb: Of a request, in megabytes.
-        max_pixels: Of an uploaded image and of a `size`, in place of the two defaults above.
-        max_n: Images in a request.
-        max_prompt: Characters in a prompt or a negative prompt.
-        max_window: Of a method that a request names.
-        max_queue: Images that are waiting, running or being sent, over all requests.
-        max_schedulers: Pairs of a model and a method that hold a KV cache at once.
-    """
-
-    max_body_mb: int = 25
-    max_pixels: int | None = None
-    max_n: int = 10
-    max_prompt: int = 4000
-    max_window: int = 64
-    max_queue: int = 128
-    max_schedulers: int = 4
+    max_body_mb: int = _limit(25, "Megabytes in a request.")
+    max_pixels: int | None = _limit(None, "Pixels: 65 million in an upload, 4096x4096 in a size.")
+    max_n: int = _limit(10, "Images in a request.")
+    max_prompt: int = _limit(4000, "Characters in a prompt.")
+    max_window: int = _limit(64, "The widest window in a request.")
+    max_queue: int = _limit(128, "Images waiting, running or unsent.")
+    max_schedulers: int = _limit(4, "Models and methods that hold a KV cache at once.")
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

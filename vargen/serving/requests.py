@@ -61,6 +61,12 @@ class ImageRequest:
     def pipe(self) -> VargenPipeline:
         return self.served.pipe
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height that are drawn."""
+        width, height = self.served.size
+        return self.options.get("width", width), self.options.get("height", height)
+
     def arguments(self, index: int) -> dict[str, Any]:
         """Those of `Scheduler.add`, for one of its images."""
         return {"prompt": self.prompt, "seed": self.seed + index} | self.options

@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any
 
 from vargen.acceleration import parse_method
+from vargen.kernels.cpu.binding import release_threads
 from vargen.pipeline import VargenPipeline
 from vargen.runtime.requests import list_prompts, list_seeds
 from vargen.serving.limits import Limits
 from vargen.serving.paths import PublicNames
 from vargen.serving.requests import ImageRequest, InvalidField, blaming
 from vargen.serving.served_model import ServedModel
+from vargen.serving.submission import Submission
 from vargen.serving.worker import Worker
 from vargen.utils.errors import VargenError, quoted, unknown
 from vargen.utils.sampling import check_number, check_setting
@@ -62,16 +64,16 @@ class Service:
         try:
             for served in self.models.values():
                 for prompt in served.pipe.model.examples[:1]:
-                    request = self.check(prompt, served.name)
                     for method in reversed(served.methods):  # so that the default's scheduler stays
+                        request = replace(self.check(prompt, served.name), methods=(method,))
                         work = partial(served.pipe.warm_up, prompt, method=method)
-                        self.worker.run_alone(work).result()
-                        submission = self.worker.submit(replace(request, methods=(method,)))
-                        submission.accepted.result()
-                        self.worker.release(submission)
+                        for one in (Submission(request, alone=work), Submission(request)):
+                            self.worker.submit(one).accepted.result()
+                            self.worker.release(one)
         except BaseException:
             self.worker.close()
             raise
+        release_threads()  # those that loaded the weights
 
     def model(self, name: object) -> ServedModel:
         """The model of that name; by default the first."""
@@ -117,8 +119,9 @@ class Service:
         if len(text) > self.limits.max_prompt:
             limit = f"the limit is {self.limits.max_prompt:,} characters"
             raise VargenError(f"The {kind} is too long: {limit}. Shorten it.")
-        # JSON can carry half a surrogate pair.
-        return value if isinstance(value, int) else text.encode(errors="replace").decode()
+        if text.encode(errors="replace").decode() != text:  # as JSON can carry
+            raise VargenError(f"The {kind} holds half of a surrogate pair. Send valid Unicode.")
+        return value if isinstance(value, int) else text
 
 
 def _seed(seed: Any, count: int) -> int:

@@ -9,62 +9,71 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from PIL import Image
 from torch import Tensor
 
-from vargen.runtime.outputs import Generated
+from vargen.pipeline import VargenPipeline
 from vargen.serving.requests import ImageRequest
+
+DRAFT_OPACITY = 70
 
 
 @dataclass(frozen=True)
 class Preview:
-    """An unfinished image. The tensors are copies on the CPU, shaped as in `Generated`.
-
-    Attributes:
-        index: Its place in the request.
-        share: Of its tokens, those that are settled.
-        steps: Those that it has taken.
-    """
+    """Image `index` of a request, unfinished. The tensors are CPU copies, as in `Generated`."""
 
     index: int
-    share: float
-    steps: int
     tokens: Tensor
     settled: Tensor
 
+    @property
+    def share(self) -> float:
+        """Of its tokens, those that are settled."""
+        return float((self.settled > 0).float().mean())
+
+    def picture(self, pipe: VargenPipeline) -> Image.Image:
+        """In RGBA: drafts are faint, and cells with no token yet are clear."""
+        (image,) = pipe.decode(self.tokens[None])
+        if self.tokens.ndim != 2:  # with scales, those so far cover the whole image
+            return image.convert("RGBA")
+        opacity = torch.where(self.settled > 0, 255, DRAFT_OPACITY * (self.tokens != 0)).byte()
+        cells = Image.fromarray(opacity.numpy())
+        image.putalpha(cells.resize(image.size, Image.Resampling.NEAREST))
+        return image
+
 
 class Submission:
-    """The images of a request.
+    """The images of a request, for `Worker.submit`.
+
+    Args:
+        watch: Called on the worker's thread for each running image, at most every `interval`
+            seconds. Everyone waits for it.
+        alone: Work in place of the one image. It is called once all that came before is done, and
+            before anything later starts.
 
     Attributes:
         accepted: Ends once all are checked, or with the error that refuses them all.
-        results: One for each image.
+        results: A `Generated` for each image, or what `alone` returns.
         notes: The request's warnings, and those that the model gave.
         prompt_tokens: Of one image, once it has joined a scheduler.
         submitted, began, ended: By `time.perf_counter`; the last two for each image, by index.
     """
 
     def __init__(
-        self, request: ImageRequest, watch: Callable[[Preview], object] | None, interval: float
+        self,
+        request: ImageRequest,
+        watch: Callable[[Preview], object] | None = None,
+        interval: float = 0.0,
+        alone: Callable[[], object] | None = None,
     ) -> None:
-        self.request, self.watch, self.interval = request, watch, interval
-        self.accepted: Future[None] = Future()
-        self.results: list[Future[Generated]] = [Future() for _ in range(request.images)]
+        self.request, self.watch, self.interval, self.alone = request, watch, interval, alone
+        self.futures: list[Future[Any]] = [Future() for _ in range(request.images + 1)]
+        self.accepted, *self.results = self.futures
         self.notes, self.prompt_tokens = list(request.notes), 0
-        self.submitted, self.watched_at = time.perf_counter(), 0.0
+        self.submitted, self.watch_at = time.perf_counter(), 0.0
         self.began: dict[int, float] = {}
         self.ended: dict[int, float] = {}
-
-    def states(self) -> list[str]:
-        """Each image is `waiting`, `running`, or finished and `sending`."""
-        return [
-            "sending" if future.done() else "running" if index in self.began else "waiting"
-            for index, future in enumerate(self.results)
-        ]
-
-    @property
-    def futures(self) -> list[Future[Any]]:
-        """`accepted` and `results`."""
-        return [self.accepted, *self.results]
 
     def fail(self, error: BaseException) -> None:
         """End whatever has not finished with an error."""
@@ -73,6 +82,6 @@ class Submission:
 
 
 def settle(setter: Callable[[Any], None], outcome: object) -> None:
-    """Set a future's outcome, unless its caller has cancelled it meanwhile."""
+    """Set a future's outcome, unless it has one, or its caller has cancelled it meanwhile."""
     with suppress(InvalidStateError):
         setter(outcome)

@@ -6,22 +6,20 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
 from vargen.runtime.call import Arguments, Call
 from vargen.scheduler import Scheduler
 from vargen.serving.limits import Limits
-from vargen.serving.requests import Busy, ImageRequest
+from vargen.serving.requests import Busy
 from vargen.serving.submission import Preview, Submission, settle
 from vargen.utils.errors import RequestError, collected_warnings
 
 # A small model's steps are so short that looking after the queue between each two would slow it.
 TIME_SLICE = 0.002
 HEAD_START = 0.25  # seconds that an idle batch saves up, so that a short request runs at one go
+STOPPED = "The engine has stopped. Try again soon."
 
-T = TypeVar("T")
 Key = tuple[object, str]  # a model and a method
 
 
@@ -41,45 +39,34 @@ class Worker:
     def __init__(self, limits: Limits, batch_size: int | None = None) -> None:
         self._limits, self._batch_size = limits, batch_size
         self._changed = threading.Condition()
-        self._queue: dict[Submission | Future[Any], Any] = {}  # with its key, or its work
+        self._queue: dict[Submission, Key | None] = {}
         self._held: set[Submission] = set()
         self._batches: OrderedDict[Key, _Batch] = OrderedDict()  # the last to get work is last
-        self._closed, self._used = False, 0.0  # every busy batch has had this much time
+        self.closed, self._used = False, 0.0  # every busy batch has had this much time
         self._thread = threading.Thread(target=self._work, name="vargen-worker", daemon=True)
         self._thread.start()
 
-    @property
-    def alive(self) -> bool:
-        """Whether it still takes work."""
-        return not self._closed
-
     def load(self, model: str | None = None) -> list[str]:
         """The state of each image that has not been released, or of one model's."""
-        held = [one for one in list(self._held) if model in (None, one.request.model)]
-        return [state for submission in held for state in submission.states()]
+        return [
+            "sending" if future.done() else "running" if index in one.began else "waiting"
+            for one in list(self._held)
+            if model in (None, one.request.model)
+            for index, future in enumerate(one.results)
+        ]
 
     def check_room(self, images: int = 1) -> None:
         """Raise `Busy` if that many could not be submitted now."""
-        if self._closed:
-            raise Busy("The engine has stopped. Try again soon.")
+        if self.closed:
+            raise Busy(STOPPED)
         if sum(one.request.images for one in list(self._held)) + images > self._limits.max_queue:
             raise Busy(f"The queue of {self._limits.max_queue} images is full. Try again soon.")
 
-    def submit(
-        self,
-        request: ImageRequest,
-        watch: Callable[[Preview], object] | None = None,
-        interval: float = 0.0,
-    ) -> Submission:
-        """Queue a request. Its images count against the limit until it is given to `release`.
-
-        Args:
-            watch: Called on the worker's thread for each running image, at most every `interval`
-                seconds. Everyone waits for it, so it should only hand the preview on.
-        """
+    def submit(self, submission: Submission) -> Submission:
+        """Queue a request. Its images count against the limit until it is given to `release`."""
         with self._changed:
-            self.check_room(request.images)
-            self._held.add(submission := Submission(request, watch, interval))
+            self.check_room(submission.request.images)
+            self._held.add(submission)
             self._queue[submission] = None
             self._changed.notify()
         return submission
@@ -90,21 +77,17 @@ class Worker:
         for future in submission.futures:
             future.cancel()
 
-    def run_alone(self, work: Callable[[], T]) -> Future[T]:
-        """Call `work` once all that came before is done, and before anything later starts."""
-        future: Future[T] = Future()
-        with self._changed:
-            self.check_room(0)
-            self._queue[future] = work
-            self._changed.notify()
-        return future
-
     def close(self) -> None:
         """Fail all that is unfinished, and wait for the step under way."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._fail_all()
         self._thread.join()
+
+    def _fail_all(self) -> None:
+        with self._changed:
+            self.closed = True
+            self._changed.notify()
+        for submission in list(self._held):
+            submission.fail(Busy(STOPPED))
 
     def _work(self) -> None:
         try:
@@ -112,11 +95,7 @@ class Worker:
                 self._start_queued()
                 self._step()
         finally:  # nobody may be left waiting for ever
-            with self._changed:
-                self._closed = True
-            stopped = Busy("The engine has stopped. Try again soon.")
-            for item in (*self._queue, *self._held):
-                settle(item.fail if isinstance(item, Submission) else item.set_exception, stopped)
+            self._fail_all()
             self._batches.clear()
 
     def _busy(self) -> list[Key]:
@@ -124,8 +103,8 @@ class Worker:
 
     def _wait(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._busy() or self._closed)
-            return not self._closed
+            self._changed.wait_for(lambda: self._queue or self._busy() or self.closed)
+            return not self.closed
 
     def _start_queued(self) -> None:
         """A request that waits for a scheduler is passed by those that have one.
@@ -133,24 +112,20 @@ class Worker:
         So that it does not wait for ever, the batch that has gone longest without work gets none.
         """
         emptying: Key | None = None
-        for item in list(self._queue):
-            if isinstance(item, Submission):
-                if not self._admit(item, emptying):
-                    emptying = next(iter(self._batches))
-                    continue
-            elif self._busy() and not item.cancelled():
-                return
-            elif item.set_running_or_notify_cancel():
-                try:
-                    item.set_result(self._queue[item]())
-                except Exception as error:
-                    item.set_exception(error)
-            del self._queue[item]
+        for submission in list(self._queue):
+            if submission.results[0].done():
+                pass
+            elif submission.alone:
+                if self._busy():
+                    return
+                _run_alone(submission, submission.alone)
+            elif not self._admit(submission, emptying):
+                emptying = next(iter(self._batches))
+                continue
+            del self._queue[submission]
 
     def _admit(self, submission: Submission, emptying: Key | None) -> bool:
         """False if it has to wait. Even then it is checked, so that a mistake is told at once."""
-        if submission.results[0].done():
-            return True
         request, began = submission.request, time.perf_counter()
         pipe, method = request.pipe, request.methods[0]
         try:
@@ -217,24 +192,27 @@ class Worker:
         batch.used += time.perf_counter() - began
 
 
+def _run_alone(submission: Submission, work: Callable[[], object]) -> None:
+    submission.began[0] = time.perf_counter()
+    try:
+        with collected_warnings(submission.notes):
+            settle(submission.results[0].set_result, work())
+    except Exception as error:
+        submission.fail(error)
+    settle(submission.accepted.set_result, None)
+
+
 def _show(batch: _Batch) -> None:
-    now = time.monotonic()
-    due = {
-        ticket: (submission, index)
-        for ticket, (submission, index) in batch.owners.items()
-        if submission.watch and now - submission.watched_at >= submission.interval
-    }
+    now, progress = time.monotonic(), batch.scheduler.progress
+    running = [batch.owners[ticket] for ticket in progress.indices]
+    due = {one: one.watch for one, _ in running if one.watch and now >= one.watch_at}
     if not due:
         return
-    progress = batch.scheduler.progress
-    running = zip(progress.indices, progress.tokens.cpu(), progress.settled.cpu(), strict=True)
-    for ticket, tokens, settled in running:
-        if ticket in due:
-            submission, index = due[ticket]
-            submission.watched_at = now
-            assert submission.watch
+    grids = zip(running, progress.tokens.cpu(), progress.settled.cpu(), strict=True)
+    for (submission, index), tokens, settled in grids:
+        if watch := due.get(submission):
+            submission.watch_at = now + submission.interval
             try:
-                share = float((settled > 0).float().mean())
-                submission.watch(Preview(index, share, int(settled.max()), tokens, settled))
+                watch(Preview(index, tokens, settled))
             except Exception as error:
                 submission.fail(error)

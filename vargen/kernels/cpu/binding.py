@@ -114,6 +114,16 @@ def _torch_launcher() -> int | None:
         return None
 
 
+def release_threads() -> None:
+    """End the OpenMP threads that this thread has started, so that another's can keep spinning.
+
+    While a process has more of them than CPUs, GNU's sleep after every operation, which doubles
+    the time of small ones.
+    """
+    with suppress(OSError, AttributeError):  # Windows' libraries show no such symbol
+        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(1)  # omp_pause_soft
+
+
 def load_kernel() -> Kernel | None:
     """The kernel, or None if it cannot be had. `VARGEN_KERNEL` is an instruction set or `off`."""
     found = _find_kernel()
