@@ -192,9 +192,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise VargenError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except ValueError as error:
-        raise VargenError(f"{path} is not valid JSON ({error}). Restore the file.") from error
+        raise VargenError(f"{path} is not valid JSON ({error}). Correct or restore it.") from error
     if not isinstance(value, dict):
-        raise VargenError(f"{path} should hold a JSON object. Restore the file.")
+        raise VargenError(f"{path} should hold a JSON object. Correct or restore it.")
     return value
 
 
