@@ -210,7 +210,7 @@ class TrainingRun:
     def examples(self) -> list[str]:
         """Prompts that the model knows: the terms of its required group, or else the captions."""
         required = [list(group.terms) for group in self.terms.groups.values() if group.required]
-        own = list(dict.fromkeys(self.prompts + self.inherited))
+        own = list(dict.fromkeys([*self.prompts, *self.inherited]))
         subjects = required[0] if required and not self.new_words else own
         return (subjects or self.terms.names)[:MAX_SUBJECTS]
 
