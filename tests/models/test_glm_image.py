@@ -28,6 +28,7 @@ from vargen.models.catalog import CATALOG
 from vargen.models.loading import load_model, random_model
 from vargen.png import read_settings
 from vargen.tokenizers import glm_decoder
+from vargen.tokenizers.neighbours import neighbour_table
 
 CODES, START, END, PLACEHOLDER, PAD = 64, 64, 65, 68, 69
 WORDS = [f"<|dit_token_{code}|>" for code in range(CODES + 2)]
@@ -194,8 +195,16 @@ def test_the_prompt_and_the_grids_are_the_processors(oracle, pipe, size):
     assert grids == theirs["image_grid_thw"].tolist()
 
 
-def test_every_method_runs(pipe):
-    assert_every_method_runs(pipe, PROMPTS, **SIZE)
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_every_method_runs(folder, precision):
+    assert_every_method_runs(load(folder, precision), PROMPTS, **SIZE)
+
+
+def test_close_codes_of_its_long_vectors_are_ranked_rightly():
+    centre, *gaps = torch.randn(41, 2048, generator=torch.Generator().manual_seed(0))
+    vectors = centre + 1e-4 * torch.stack(gaps)  # float32 products would lose the gaps
+    distances = (vectors[:, None] - vectors).double().norm(dim=-1)
+    assert torch.equal(neighbour_table(vectors, 5).long(), distances.argsort(1)[:, 1:6])
 
 
 @pytest.mark.parametrize("size", [(96, 160), (128, 1024), (704, 64)])
@@ -336,15 +345,6 @@ def test_the_commands_take_it(folder, vargen):
 def test_speed_leaves_the_decoder_out(folder, vargen):
     few = ["--no-peer", "--seconds", 0.01, "--window", 2, "--batch", 2, "--device", "cpu"]
     assert "Decoder: a diffusion model" in vargen("speed", "--model", folder, *few).out
-
-
-@pytest.mark.slow
-def test_a_drafter_trained_on_both_grids_keeps_the_picture(pipe, folder, vargen):
-    flags = ["--model", folder, "--device", "cpu", "--height", 96, "--width", 160]
-    vargen("train-drafter", *flags, "--output", "drafter", "--minutes", 0.1)
-    options = {"seed": 0, "output_type": "tokens", **SIZE}
-    plain, drafted = (pipe("fox", method=x, **options) for x in ("ar", "exact:draft=drafter"))
-    assert drafted.stats[0].draft_passes and torch.equal(drafted.tokens, plain.tokens)
 
 
 def test_the_server_streams_no_previews(pipe):

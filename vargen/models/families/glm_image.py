@@ -146,8 +146,8 @@ class GlmImage(ImageWords):
                 )
             sides.append(pixels // self.scale)
         ratio = sides[0] / sides[1]  # the authors' own floats decide the rounding
-        coarse = Layout(*(int(math.sqrt(x) * COARSE_SIDE) for x in (ratio, 1 / ratio)))
-        return TwoGridLayout(sides[0], sides[1], coarse=coarse)
+        rows, columns = (int(math.sqrt(x) * COARSE_SIDE) for x in (ratio, 1 / ratio))
+        return TwoGridLayout(sides[0], sides[1], coarse=Layout(rows, columns))
 
     def rotations(self, layout: Layout, prefix_length: int) -> Tensor:
         """The image's rows, and then the prompt's from its end backwards.
