@@ -61,8 +61,18 @@ NEIGHBOURS = Option(None, "nearest codes that may lend mass; scales with the cod
 LAG = Option(8, "tokens that a row holds before the next row opens", (1, 4096))
 JACOBI = {"window": WINDOW, "coupling": COUPLING, "init": INIT, "tree": TREE, "draft": DRAFT}
 MASKED = {
-    "steps": Option(None, "MAR's passes; 64, or the cells if fewer", (1, 2**16), only="continuous"),
-    "denoising_steps": Option(None, "for each of MAR's tokens; 100", (2, 1000), only="continuous"),
+    "steps": Option(
+        None,
+        "passes of MAR; by default 64, and at most one for each cell",
+        (1, 2**16),
+        only="continuous",
+    ),
+    "denoising_steps": Option(
+        None,
+        "diffusion steps for each of MAR's tokens; by default 100",
+        (2, 1000),
+        only="continuous",
+    ),
 }
 
 
@@ -320,7 +330,11 @@ register_method(
         "lossy",
         None,
         {
-            "steps": Option(None, "scales for the larger model; 8, or as it was tuned", (1, 64)),
+            "steps": Option(
+                None,
+                "scales that the larger model draws; by default 8, or as many as it was tuned for",
+                (1, 64),
+            ),
             "temperature": Option(1.0, "after the filters, on the first 7 scales", (0.01, 100.0)),
             "draft": Option(None, "the other model; by default the family's smallest"),
         },

@@ -90,13 +90,13 @@ SAMPLING: dict[str, Any] = {
         int | None, _sampling(help="LlamaGen's cfg_interval; -1 guides all.")
     ],
     "guidance_power": Annotated[
-        float | None, _sampling(help="How late RAR's guidance rises; 0 keeps it constant.")
+        float | None, _sampling(help="How late RAR's or MAR's guidance rises; 0 keeps it constant.")
     ],
     "second_guidance_scale": Annotated[
         float | None, _sampling(help="For Open-MAGVIT2's second sub-token.")
     ],
     "second_temperature": Annotated[
-        float | None, _sampling(help="For Open-MAGVIT2's second sub-token.")
+        float | None, _sampling(help="For Open-MAGVIT2's second sub-token, or CTF's refiner.")
     ],
     "decoder_steps": Annotated[int | None, _sampling(help="For GLM-Image's diffusion decoder.")],
     "decoder_guidance_scale": Annotated[
