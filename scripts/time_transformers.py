@@ -66,7 +66,7 @@ def against_roofline(side: int) -> None:
     step = run.stepper(1, 1)
     ratios = []
     for _ in range(7):
-        floor = run.least_seconds(measure_roofline(pipe.network, 0.25), 1, 1)
+        floor = run.least_seconds(measure_roofline(pipe.loaded_model, 0.25), 1, 1)
         seconds = median_seconds(step, pipe.device, 1)
         ratios.append(seconds / floor)
         print(f"{1e3 * seconds:.1f} ms, roofline {1e3 * floor:.1f} ms: {ratios[-1]:.2f}x")

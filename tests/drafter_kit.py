@@ -83,7 +83,9 @@ def name_the_drafters(monkeypatch):
 def drafting(pipe, method, kind="corrector"):
     """A decoder with two images under way, one of them guided and with known tokens."""
     model, layout = pipe.model, pipe.model.layout()
-    setup = Setup(pipe.network, layout, model.defaults, 2, 3, None, DRAFTERS[kind](pipe.network))
+    setup = Setup(
+        pipe.loaded_model, layout, model.defaults, 2, 3, None, DRAFTERS[kind](pipe.loaded_model)
+    )
     decoder = parse_method(f"{method},draft=x").decoder(setup)
     for lane, scale in enumerate([1, 3]):
         known = torch.where(torch.arange(layout.length) < 6 * lane, 0, -1)

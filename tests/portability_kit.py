@@ -135,7 +135,7 @@ def draw(name, pipe, count, **options):
 
 def tables(name, pipe, tokens):
     """Digests of the kernel's inputs. Most last bits of these would not show in a few images."""
-    model, network = pipe.model, pipe.network
+    model, network = pipe.model, pipe.loaded_model
     layout = model.layout(**({"height": 40, "width": 48} if name == "emu3" else {}))
     prompt = synthetic.noise("caption", [50, 32]) if "t2i" in name else None
     with torch.no_grad(), network.computing():

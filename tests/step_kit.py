@@ -45,7 +45,7 @@ def make_decoder(method, end_of_line=False, device="cpu", precision="fp32", mode
     small = Toy(end_of_line=end_of_line, seed=1, **SHAPE)
     whole = setup(model)
     if chosen.draft in DRAFTERS:
-        whole = dataclasses.replace(whole, proposer=DRAFTERS[chosen.draft](whole.network))
+        whole = dataclasses.replace(whole, proposer=DRAFTERS[chosen.draft](whole.loaded_model))
     elif chosen.draft:
         whole = dataclasses.replace(whole, drafter=setup(small))
     jobs = [
@@ -75,7 +75,7 @@ def finish(decoder, step):
 def pipeline(execution=None, device="cpu", precision="fp32", **options):
     pipe = VargenPipeline(Toy(**SHAPE | {"layers": 2}), device, precision, **options)
     if execution:
-        pipe.network.execution = execution
+        pipe.loaded_model.execution = execution
     return pipe
 
 

@@ -9,7 +9,7 @@ from vargen.engine.teacher import teacher_engine, teacher_forced
 def _forced(pipe, prompt, tokens, negative_prompt, height, width, sampling):
     layout = pipe.model.layout(height, width)
     conditioning = pipe.model.condition(prompt, negative_prompt, layout)
-    engine = teacher_engine(Setup(pipe.network, layout, sampling, 1, conditioning.length))
+    engine = teacher_engine(Setup(pipe.loaded_model, layout, sampling, 1, conditioning.length))
     blocks = teacher_forced(
         engine, conditioning, layout.to_sequence(torch.as_tensor(tokens).long())
     )

@@ -244,17 +244,17 @@ class VargenPipeline:
 
     @property
     def device(self) -> torch.device:
-        return self.network.device
+        return self.loaded_model.device
 
     @property
     def precision(self) -> str:
         """The precision in use; never `auto`."""
-        return self.network.precision
+        return self.loaded_model.precision
 
     @property
     def backend(self) -> str:
         """The back end in use; never `auto`."""
-        return self.network.backend_name
+        return self.loaded_model.backend_name
 
     def to(
         self,
@@ -270,12 +270,12 @@ class VargenPipeline:
             device, precision = None, name_precision(precision, device)
         precision = name_precision(precision, dtype)
         asked = precision or self._asked_precision
-        backend = backend or self.network.asked_backend
+        backend = backend or self.loaded_model.asked_backend
         device = self.asked_device if device is None else device
         chosen = device_for(device, asked, backend, self.model)
         wanted = (chosen, choose_precision(asked, chosen, backend, self.model), backend)
-        held = (self.device, self.precision, self.network.asked_backend)
-        if wanted != held or arithmetic not in (None, self.network.arithmetic):
+        held = (self.device, self.precision, self.loaded_model.asked_backend)
+        if wanted != held or arithmetic not in (None, self.loaded_model.arithmetic):
             self._place(*wanted, arithmetic)
         self.asked_device = "auto" if device == "auto" else self.device
         self._asked_precision = asked
@@ -311,7 +311,7 @@ class VargenPipeline:
     def _adapt(self, adapter: Adapter | None) -> None:
         self.model = adapted(self.model, adapter)
         self.source = self.source | (self.model.opened_with or {})
-        self._place(self.device, self.precision, self.network.asked_backend)
+        self._place(self.device, self.precision, self.loaded_model.asked_backend)
 
     def release(self) -> None:
         """Free the cache and graphs that the last call left for the next. The weights stay."""
@@ -415,8 +415,8 @@ class VargenPipeline:
 
     def load_method(self, method: str | Method | None = None) -> LoadedMethod:
         """This model under a method, with any drafter loaded; what a `Scheduler` builds on."""
-        with self.network.computing():
-            return LoadedMethod(self.network, method, self.source, self._pixels, self._idle)
+        with self.loaded_model.computing():
+            return LoadedMethod(self.loaded_model, method, self.source, self._pixels, self._idle)
 
     def warm_up(self, prompt: Any = None, **options: Any) -> None:
         """Load all that is loaded lazily and take some steps, so that the next call times true.
@@ -425,7 +425,7 @@ class VargenPipeline:
         """
 
         def stop(progress: Progress) -> None:
-            if progress.step >= WARM_UP_STEPS and self.network.execution.is_eager:
+            if progress.step >= WARM_UP_STEPS and self.loaded_model.execution.is_eager:
                 raise InterruptedError
 
         with suppress(InterruptedError):
@@ -452,7 +452,7 @@ class VargenPipeline:
         given = ModelInputs(
             image=image, height=height, width=width, video=video, num_input_frames=num_input_frames
         )
-        with self.network.computing():
+        with self.loaded_model.computing():
             return self.model.encode_inputs(given, self.device)
 
     def decode(
@@ -478,15 +478,17 @@ class VargenPipeline:
     def _place(
         self, device: torch.device, precision: str, backend: str, arithmetic: int | None = None
     ) -> None:
-        arithmetic = self.network.arithmetic if arithmetic is None else arithmetic
+        arithmetic = self.loaded_model.arithmetic if arithmetic is None else arithmetic
         arithmetic = check_number("arithmetic", arithmetic, FIRST, LATEST, whole=True)
-        self.network: LoadedModel = LoadedModel(self.model, device, precision, backend, arithmetic)
-        self.network.execution = Execution.choose(device, self._compile, self._cuda_graphs)
-        self._idle = IdleSteppers()  # here, as on the network it would form a reference cycle
+        self.loaded_model: LoadedModel = LoadedModel(
+            self.model, device, precision, backend, arithmetic
+        )
+        self.loaded_model.execution = Execution.choose(device, self._compile, self._cuda_graphs)
+        self._idle = IdleSteppers()  # here, as on the loaded model it would form a reference cycle
 
     def _pixels(self, grid: Tensor, output_type: str, settings: Settings | None) -> Any:
         """One image at a time: memory stays flat, and pixels do not depend on the batch."""
-        with torch.no_grad(), self.network.computing():
+        with torch.no_grad(), self.loaded_model.computing():
             pixels = self.model.decode(grid, self.device, settings)
         return convert_pixels(pixels, output_type, self.model.truncates_pixels)
 

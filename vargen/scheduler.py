@@ -43,10 +43,10 @@ class Scheduler:
     ) -> None:
         check_output_type(output_type)
         self._loaded, self._output_type = pipe.load_method(method), output_type
-        network = self._loaded.network
-        layout, sampling = network.model.layout(), network.model.defaults
-        guides = "guidance_scale" not in network.model.unused_settings
-        if guides and not sampling.guided and not network.backend.reads_hidden_slots:
+        loaded_model = self._loaded.loaded_model
+        layout, sampling = loaded_model.model.layout(), loaded_model.model.defaults
+        guides = "guidance_scale" not in loaded_model.model.unused_settings
+        if guides and not sampling.guided and not loaded_model.backend.reads_hidden_slots:
             # An idle branch costs this back end nothing, and lets a guided request join at once.
             sampling = sampling.updated(guidance_scale=2)
         lengths = [1 for _ in self._loaded.models(layout)]
@@ -91,7 +91,7 @@ class Scheduler:
                 f"A request is one image, and this one asks for {call.count}. Add each by itself."
             )
         if call.layout not in self._layouts:  # a method checks its options as it is built
-            with torch.inference_mode(), self._loaded.network.computing():
+            with torch.inference_mode(), self._loaded.loaded_model.computing():
                 self.method.decoder(self._loop.setup.changed(layout=call.layout, batch_size=1))
             self._layouts.add(call.layout)
         ticket, self._tickets = self._tickets, self._tickets + 1

@@ -62,7 +62,7 @@ class Int8Oracle(oracle.Oracle):
 
     def __init__(self, pipe, prompt):
         super().__init__(pipe.model, prompt, FILTERS)
-        self.engine = Engine(Setup(pipe.network, self.layout, FILTERS, 1, len(prompt)))
+        self.engine = Engine(Setup(pipe.loaded_model, self.layout, FILTERS, 1, len(prompt)))
 
     def guided(self, tape):
         sequence = torch.tensor([token for _, token, _ in tape] + [0])

@@ -141,7 +141,7 @@ def test_its_step_is_static_and_compiles_whole(monkeypatch):
     model, layout = pipe.model, pipe.model.layout()
 
     def start():
-        setup = Setup(pipe.network, layout, model.defaults, 1, 1)
+        setup = Setup(pipe.loaded_model, layout, model.defaults, 1, 1)
         decoder = parse_method("locality:steps=8").decoder(setup)
         decoder.admit(0, Job(model.condition("fox", None, layout), 0))
         return decoder

@@ -211,7 +211,7 @@ def test_the_published_tree_has_57_drafts_in_5_levels():
 
 
 def setup_of(pipe):
-    return Setup(pipe.network, pipe.model.layout(), pipe.model.defaults, 1, 1)
+    return Setup(pipe.loaded_model, pipe.model.layout(), pipe.model.defaults, 1, 1)
 
 
 @given(seed=st.integers(0, 1000), k=st.integers(1, 23), bound=st.floats(0.01, 1))

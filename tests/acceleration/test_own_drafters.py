@@ -97,7 +97,7 @@ def test_the_kernel_remembers_what_the_tensor_code_does(keys):
 
     def both(step):
         before, found = State(decoder), []
-        for operations in (REFERENCE, decoder.setup.network.operations):
+        for operations in (REFERENCE, decoder.setup.loaded_model.operations):
             before.restore()
             decoder.operations = operations
             update(step)

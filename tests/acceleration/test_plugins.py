@@ -41,7 +41,7 @@ def examples():
 
 def draw(method, precision="int8", execution=None, **options):
     pipe = VargenPipeline(Toy(**SHAPE, end_of_line=True), "cpu", precision)
-    pipe.network.execution = execution or pipe.network.execution
+    pipe.loaded_model.execution = execution or pipe.loaded_model.execution
     return pipe(["a", "bc", "def"] * 3, method=method, seed=0, output_type="tokens", **options)
 
 

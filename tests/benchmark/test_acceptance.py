@@ -33,7 +33,7 @@ def test_a_known_rate_is_recovered_at_every_depth():
     [("sjd:window=5", 4), ("mc-sjd:window=9,branches=3", 4), ("zip-jacobi:lag=3,window=4", 3)],
 )
 def test_a_rule_that_accepts_all_has_no_rejection(mini, monkeypatch, method, depth):
-    operations = type(mini.network.operations)
+    operations = type(mini.loaded_model.operations)
     verify = operations.verify
 
     def accept_all(self, tested, drafts, rank, _, *rest):

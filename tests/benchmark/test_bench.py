@@ -193,7 +193,7 @@ def test_a_folder_with_other_settings_is_refused_untouched(mini, finished, chang
 
 
 def test_compiled_timings_do_not_join_a_plain_run(monkeypatch, mini, finished):
-    monkeypatch.setattr(mini.network, "execution", Execution.choose(mini.device, compile=True))
+    monkeypatch.setattr(mini.loaded_model, "execution", Execution.choose(mini.device, compile=True))
     with pytest.raises(VargenError, match="without --compile"):
         run_benchmark(mini, QUICK, finished[0])
 

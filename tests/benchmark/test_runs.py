@@ -60,7 +60,7 @@ def test_a_run_keeps_the_arithmetic_that_began_it(tmp_path, mini):
     del held["settings"]["arithmetic"]
     (tmp_path / "run.json").write_text(json.dumps(held | {"format_version": 2}))
     run_benchmark(mini, replace(TINY, num_images=2), tmp_path)
-    assert (recorded(), mini.network.arithmetic) == ([1, 1], 2)
+    assert (recorded(), mini.loaded_model.arithmetic) == ([1, 1], 2)
     run_benchmark(mini, replace(TINY, num_images=1, fresh=True), tmp_path)
     run_benchmark(first, replace(TINY, num_images=2), tmp_path)
     assert recorded() == [2, 2]

@@ -49,4 +49,6 @@ def test_the_limit_on_arithmetic_is_the_library_s_if_that_is_faster(mini, monkey
 
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: used.append(a))
     monkeypatch.setattr(roofline, "seconds_in_turns", times)
-    assert roofline.measure_roofline(mini.network, 0).arithmetic == pytest.approx(2e9 * 2048**3)
+    assert roofline.measure_roofline(mini.loaded_model, 0).arithmetic == pytest.approx(
+        2e9 * 2048**3
+    )

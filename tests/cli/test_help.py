@@ -47,7 +47,7 @@ def test_the_memory_is_that_of_the_weights_and_the_cache(vargen, mini):
     model = mini.model
     memory = json.loads(vargen("models", "mini", "--json").out)["memory_bytes"]
     assert memory["fp32"]["weights"] == sum(4 * x.numel() for _, x in model.core_weights())
-    cache = KVCache(mini.network.backend, 1, 2, 0, model.layout().length).tensor
+    cache = KVCache(mini.loaded_model.backend, 1, 2, 0, model.layout().length).tensor
     assert memory[mini.precision]["cache"] == pytest.approx(cache.nbytes, rel=0.1)
     assert re.search(r"\nint4 +\d+ MB", vargen("models", "mini").out)
 

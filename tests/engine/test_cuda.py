@@ -29,7 +29,7 @@ def test_the_noise_is_the_cpus():
 @torch.inference_mode()
 def test_a_graph_equals_eager(method, end_of_line, precision):
     eager, graphed = (start(method, end_of_line, GPU, precision) for _ in range(2))
-    assert graphed.setup.network.execution.recorder is CudaRecorder
+    assert graphed.setup.loaded_model.execution.recorder is CudaRecorder
     assert finish(graphed, step_function(graphed)).equal(finish(eager, eager.step))
 
 

@@ -176,12 +176,12 @@ def test_cuda_means_the_programs_own_choice_or_else_the_ranks(
 
 def test_the_first_use_of_a_card_tells_of_the_doctor(cards, monkeypatch, capsys):
     pytest.importorskip("triton.knobs")
-    on_cpu = VargenPipeline(Toy(), "cpu", "fp32").network.backend
+    on_cpu = VargenPipeline(Toy(), "cpu", "fp32").loaded_model.backend
     monkeypatch.setattr(loaded_model, "load_backend", lambda *_: on_cpu)
 
     def said(card, model=None, **options):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card)
-        assert VargenPipeline(model or Toy(), **options).network.backend is on_cpu
+        assert VargenPipeline(model or Toy(), **options).loaded_model.backend is on_cpu
         return capsys.readouterr().err.splitlines()
 
     assert said("H100", backend="torch") == said("H100", precision="int8") == []

@@ -52,7 +52,7 @@ def test_a_capture_at_any_point_equals_eager(method, end_of_line):
     wanted = finish(eager, eager.step)
     for steps_before in (0, 1, 3):
         decoder, recorder = start(method, end_of_line), TapeRecorder()
-        decoder.setup.network.execution = recording(recorder)
+        decoder.setup.loaded_model.execution = recording(recorder)
         for _ in range(steps_before):
             decoder.step()
         step = step_function(decoder)
@@ -65,7 +65,7 @@ def test_a_capture_at_any_point_equals_eager(method, end_of_line):
 @torch.inference_mode()
 def test_the_check_makes_no_copy_of_the_cache():
     decoder = start("ar", model=Toy(**SHAPE | {"layers": 4}))
-    decoder.setup.network.execution = recording(TapeRecorder())
+    decoder.setup.loaded_model.execution = recording(TapeRecorder())
     with Tape() as tape:
         step_function(decoder)()
     made = [x for call in tape.calls for x in tensors_in(call[3]) if x.is_floating_point()]
@@ -192,7 +192,9 @@ def test_the_switches(monkeypatch):
     assert Execution.choose(cuda) == Execution(None, CudaRecorder)
     assert Execution.choose(cuda, cuda_graphs=False).is_eager
     assert Execution.choose(torch.device("mps")).is_eager
-    assert pipeline(compile=True).to(precision="bf16").network.execution == Execution(compile_step)
+    assert pipeline(compile=True).to(precision="bf16").loaded_model.execution == Execution(
+        compile_step
+    )
     monkeypatch.setattr(VargenPipeline, "from_pretrained", lambda source, **options: options)
     assert [open_pipeline({"compile": flag}, clips=True) for flag in (None, True, False)] == [
         {},

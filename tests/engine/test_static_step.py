@@ -82,7 +82,7 @@ def test_a_step_compiles_whole_and_equals_eager(method, end_of_line):
 @every_case
 def test_fp16_needs_no_float64_or_bf16_and_samples_in_fp32(method, end_of_line):
     decoder, jobs = make_decoder(method, end_of_line, precision="fp16")
-    with decoder.setup.network.computing(), Tape() as tape:
+    with decoder.setup.loaded_model.computing(), Tape() as tape:
         decoder.admit(0, jobs[0])
         decoder.step()
     dtypes = {x.dtype for call in tape.calls for x in tensors_in(call[1:])}

@@ -67,7 +67,7 @@ def test_cosmos(load, tmp_path):
 def forced(pipe, label, sequence, passes):
     layout = pipe.model.layout()
     conditioning = pipe.model.condition(int(label), None, layout)
-    engine = teacher_engine(Setup(pipe.network, layout, Sampling(2), 1, conditioning.length))
+    engine = teacher_engine(Setup(pipe.loaded_model, layout, Sampling(2), 1, conditioning.length))
     blocks = islice(teacher_forced(engine, conditioning, sequence), passes)
     return torch.cat([raw for raw, _ in blocks], dim=2)
 
@@ -90,7 +90,7 @@ def test_open_magvit2(load, tmp_path):
     codes = (arrays["tokens_pre"] + 16 * arrays["tokens_post"])[0].to(DEVICE)
     cells = torch.arange(0, 36, 12, device=DEVICE)
     raw = forced(pipe, arrays["labels"][0], codes, 2)[:, :1, cells]
-    plain = teacher_engine(Setup(pipe.network, pipe.model.layout(), Sampling(), 1, 1))
+    plain = teacher_engine(Setup(pipe.loaded_model, pipe.model.layout(), Sampling(), 1, 1))
     parts = plain.score(raw, cells[None]).parts(codes[None, cells])
     for (logits, _), part in zip(parts, ("pre", "post"), strict=True):
         assert_close(logits[0].cpu(), arrays[f"logits_{part}_cond"][0, cells.cpu()])
@@ -214,6 +214,8 @@ def test_a_fault_at_first_use_raises_and_only_auto_falls_back(monkeypatch, fault
         VargenPipeline(model, DEVICE, "fp32", backend="triton")("a")
     if fault == "no compiler":
         pipe = VargenPipeline(model, DEVICE, "fp32")
-        pipe.network.backend_name = "triton"  # as on a card; `auto` never takes the interpreter
+        pipe.loaded_model.backend_name = (
+            "triton"  # as on a card; `auto` never takes the interpreter
+        )
         with pytest.warns(VargenWarning, match="Running on torch instead"):
             assert next(pipe.stream("a")).settings.backend == "torch"

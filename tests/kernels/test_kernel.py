@@ -39,7 +39,7 @@ def threads():
 def logits(chosen=None, precision="int8", **layers):
     pipe = toy_pipeline(precision, rows=5, columns=6, head_width=21, head_bias=True, **ODD | layers)
     if chosen:
-        pipe.network.backend = cpu.CpuBackend(pipe.model, chosen, int(precision[3:]))
+        pipe.loaded_model.backend = cpu.CpuBackend(pipe.model, chosen, int(precision[3:]))
     return torch.stack(branch_logits(pipe, "bcd", TOKENS))
 
 
@@ -108,7 +108,7 @@ def test_four_bits_halve_the_layers_and_keep_exact_exact():
     pipes = [
         VargenPipeline.from_pretrained("mini", device="cpu", precision=p) for p in ("int8", "int4")
     ]
-    wide, narrow = (pipe.network.backend.tensors for pipe in pipes)
+    wide, narrow = (pipe.loaded_model.backend.tensors for pipe in pipes)
     assert 2 * narrow["layers.0.qkv.values"].nbytes == wide["layers.0.qkv.values"].nbytes
     assert torch.equal(narrow["head.values"], wide["head.values"])
     plain = pipes[1]("fox", seed=1, method="ar", output_type="tokens").tokens
@@ -120,7 +120,7 @@ def test_four_bits_halve_the_layers_and_keep_exact_exact():
 def test_any_number_of_threads_does_each_task_once(threads, count):
     # Big enough to be shared. The layers add onto their input, so a task done twice would show.
     sizes = {"width": 512, "heads": 8, "kv_heads": 4, "head_size": 64, "ffn_width": 1040}
-    backend = toy_pipeline("int8", **sizes).network.backend
+    backend = toy_pipeline("int8", **sizes).loaded_model.backend
     inputs, cache = random_pass(backend.config, 3, 5, 0, 6), backend.new_cache(3, 6)
     threads(1)
     expected = backend.forward(inputs, cache)
@@ -186,7 +186,7 @@ def test_hidden_states_come_back_for_every_active_input(layers):
     wanted = torch.tensor([[False, False, True], [False, True, False]])
     states = {}
     for precision in ("fp32", "int8"):
-        backend = toy_pipeline(precision, **ODD | layers).network.backend
+        backend = toy_pipeline(precision, **ODD | layers).loaded_model.backend
         hidden = states[precision] = torch.full((2, 3, ODD["width"]), torch.nan)
         masks = {"active": active, "wanted": wanted}
         inputs = random_pass(backend.config, 2, 3, 0, 4, hidden=hidden, **masks)

@@ -51,7 +51,7 @@ def draw(pipe, known, **options):
 @pytest.mark.parametrize("name", CASES)
 def test_logits_and_top_p(paths, name, precision):
     pipe, layout = opened(paths[name], precision), VideoLayout.of(*CASES[name]["config"]["grid"])
-    engine = teacher_engine(Setup(pipe.network, layout, pipe.model.defaults, 1, 0))
+    engine = teacher_engine(Setup(pipe.loaded_model, layout, pipe.model.defaults, 1, 0))
     nothing = pipe.model.condition("", None, layout)
     for row, tokens in enumerate(ARRAYS[f"{name}tokens"]):
         _, (raw, positions) = teacher_forced(engine, nothing, tokens)
@@ -114,7 +114,7 @@ def test_every_method_keeps_the_given_frames_and_exact_draws_what_ar_does(pipe):
 
 def test_the_frame_before_is_the_first_guess(pipe, monkeypatch):
     known, fed = start(CLIPS[:1], 2), []
-    embedder = pipe.network.embedder(VideoLayout.of(5, 3, 4))
+    embedder = pipe.loaded_model.embedder(VideoLayout.of(5, 3, 4))
     monkeypatch.setattr(embedder, "_forward_pre_hooks", {0: lambda _, given: fed.append(given[0])})
     draw(pipe, known, method="sjd:window=8,init=repeat-frame")
     assert fed[0].tolist() == [CLIPS[0, :2].flatten().tolist()]  # the prefill

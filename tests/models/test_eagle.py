@@ -65,7 +65,7 @@ def at_the_root(pipe, method, conditioning, tokens, hidden=None, sampling=GREEDY
     """A decoder that has committed `tokens`, and its drafter's states there, [2, tokens, width]."""
     loaded, layout = pipe.load_method(method), pipe.model.layout()
     decoder = loaded.method.decoder(
-        Setup(pipe.network, layout, sampling, 1, 1, proposer=loaded.proposer)
+        Setup(pipe.loaded_model, layout, sampling, 1, 1, proposer=loaded.proposer)
     )
     known = torch.full((layout.length,), -1)
     known[: len(tokens) - 1] = tokens[:-1]

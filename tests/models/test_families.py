@@ -104,7 +104,7 @@ def test_a_programs_default_dtype_does_not_change_the_picture(small):
 def test_its_steps_can_be_recorded_as_on_a_gpu(small, monkeypatch):
     monkeypatch.setattr("vargen.engine.noise.load_kernel", lambda: None)  # a tape cannot see C
     eager, recorded = (small.load(precision="fp32") for _ in range(2))
-    recorded.network.execution = Execution(recorder=TapeRecorder)
+    recorded.loaded_model.execution = Execution(recorder=TapeRecorder)
     method = {"var": "code", "lpd": "locality"}.get(small.family, "exact:window=3")
     options = {"method": method, "seed": 0, "batch_size": 2, "output_type": "tokens"}
     assert torch.equal(recorded(PROMPTS, **options).tokens, eager(PROMPTS, **options).tokens)

@@ -28,7 +28,7 @@ def part_logits(pipe, label, codes, branch):
     layout = pipe.model.layout()
     conditioning = pipe.model.condition(label, None, layout)
     guided, plain = (
-        teacher_engine(Setup(pipe.network, layout, Sampling(scale), 1, 1)) for scale in (2, 1)
+        teacher_engine(Setup(pipe.loaded_model, layout, Sampling(scale), 1, 1)) for scale in (2, 1)
     )
     raw = torch.cat([x for x, _ in teacher_forced(guided, conditioning, codes)], dim=2)
     scores = plain.score(raw[:, branch, None], torch.arange(len(codes))[None])

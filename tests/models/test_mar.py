@@ -56,7 +56,7 @@ def load(path, precision="fp32"):
 
 def start(pipe, method="ar", **sampling):
     model, layout = pipe.model, pipe.model.layout()
-    setup = Setup(pipe.network, layout, model.defaults.updated(**sampling), 2, 1)
+    setup = Setup(pipe.loaded_model, layout, model.defaults.updated(**sampling), 2, 1)
     decoder = parse_method(method).decoder(setup)
     for lane, label in enumerate(CLASSES):
         decoder.admit(lane, Job(model.condition(label, None, layout), lane))
@@ -126,7 +126,7 @@ def test_the_kernels_head_gives_the_same_bits_alone_and_on_every_instruction_set
     together, kernel = tail(engine)[0], engine.head.kernel
     for name in kernel.instruction_sets:
         head = type(engine.head)(
-            Kernel(kernel.path, name), engine.setup.network.model.head_weights(), 2
+            Kernel(kernel.path, name), engine.setup.loaded_model.model.head_weights(), 2
         )
         assert tail(engine, slice(3, 4), head)[0].equal(together[3:4]), name
 
@@ -209,7 +209,7 @@ def test_requests_that_join_at_any_pass_draw_what_they_would_alone(path, method,
 def test_its_steps_can_be_recorded(path, itself, noise_in_torch):
     pipe, options = load(path), {"method": f"cspd:{QUICK},draft=itself", "seed": 0}
     eager = pipe(CLASSES, **options).tokens
-    pipe.network.execution = Execution(None, TapeRecorder)
+    pipe.loaded_model.execution = Execution(None, TapeRecorder)
     assert all(pipe(CLASSES, **options).tokens.equal(eager) for _ in range(2))
 
 

@@ -38,7 +38,7 @@ def test_to_changes_what_runs(path):
     pipe = VargenDiffusionPipeline.from_pretrained(path, precision="fp32", **OPTIONS)
     assert pipe.to(torch.bfloat16).to("cpu") is pipe
     assert (pipe.device.type, pipe.dtype) == ("cpu", torch.bfloat16)
-    assert pipe.pipeline.network.backend.cache_dtype == torch.bfloat16
+    assert pipe.pipeline.loaded_model.backend.cache_dtype == torch.bfloat16
     assert pipe.to("cpu", dtype=torch.float32).dtype == torch.float32
     assert pipe(1, output_type="tokens").images.shape == (1, 6, 6)
     with pytest.raises(VargenError, match="Cannot use the device"):

@@ -84,7 +84,7 @@ def test_each_request_draws_what_it_would_alone(method):
 @pytest.mark.filterwarnings("error")
 def test_recorded_steps_follow_new_settings_and_a_grown_cache(noise_in_torch):
     pipe = toy("fp32", layers=1)
-    pipe.network.execution = Execution(None, TapeRecorder)
+    pipe.loaded_model.execution = Execution(None, TapeRecorder)
     eager = churn(toy("fp32", layers=1), "sjd:window=3", 6)
     for (_, one), (_, other) in zip(churn(pipe, "sjd:window=3", 6), eager, strict=True):
         assert one.tokens.equal(other.tokens)

@@ -26,9 +26,9 @@ def gain(window):
 def simulate(cost, images=1, disturb=lambda step: 1, steps=600, skip=0, weights=10**9):
     """Tokens a second as a share of the best fixed window's, and each step's window."""
     pipe = VargenPipeline(Toy(), "cpu", "int8")
-    setup = Setup(pipe.network, pipe.model.layout(), pipe.model.defaults, images, 1)
-    backend = pipe.network.backend
-    pipe.network.model = SimpleNamespace(core=SimpleNamespace(parameters=weights))
+    setup = Setup(pipe.loaded_model, pipe.model.layout(), pipe.model.defaults, images, 1)
+    backend = pipe.loaded_model.backend
+    pipe.loaded_model.model = SimpleNamespace(core=SimpleNamespace(parameters=weights))
     decoder = SimpleNamespace(
         setup=setup,
         engine=SimpleNamespace(branches=2, backend=backend),

@@ -85,12 +85,12 @@ class Decoder(Stateful, ABC):
     repeatable = False
 
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
-        self.setup, self.layout, self.device = setup, setup.layout, setup.network.device
-        self.operations = setup.network.operations
+        self.setup, self.layout, self.device = setup, setup.layout, setup.loaded_model.device
+        self.operations = setup.loaded_model.operations
         self.tokens, self.settled = (self.zeros(self.layout.length + 1) for _ in range(2))
         self.steps, self.processed = self.zeros(), self.zeros()
         self.running = self.zeros(dtype=torch.bool)
-        self.noise = make_noise(self.steps, sum(setup.network.model.code_parts))
+        self.noise = make_noise(self.steps, sum(setup.loaded_model.model.code_parts))
         self.engines: list[Engine] = []
         self.engine = self.add_engine(setup, spare_slots)
 
@@ -128,7 +128,7 @@ class Decoder(Stateful, ABC):
             state[row].zero_()
         given = first if self.skips_known_prefix else 0
         if given and job.known is not None:
-            known = self.setup.network.model.first_stage(job.known[:given])
+            known = self.setup.loaded_model.model.first_stage(job.known[:given])
             self.tokens[row, :given] = upload(known, self.device)
             self.processed[row].fill_(given)
         self.tokens[row, first] = scores.choose(self.noise.seed(row, job.seed, first)).squeeze()

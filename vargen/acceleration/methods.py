@@ -144,7 +144,7 @@ def _exact(
         return DynamicTreeDecoder(setup, window or WINDOW.default, SeedChoice(setup))
     shape = partial(forked, branches=branches, depth=depth)
     jacobi: ProposerFactory = partial(JacobiProposer, coupling="gumbel", init=init)
-    if setup.network.model.kind == "split":
+    if setup.loaded_model.model.kind == "split":
         _refuse_on_split(setup, branches=branches > 1, draft=setup.drafter is not None)
         jacobi = partial(ChoiceProposer, init=init)
     if named := named_proposer(setup):
@@ -153,7 +153,7 @@ def _exact(
 
 
 def _zipar(setup: Setup, window: int, adaptive: bool, first_row_alone: bool) -> Decoder:
-    if setup.network.model.kind == "split":
+    if setup.loaded_model.model.kind == "split":
         _refuse_on_split(setup, adaptive=adaptive)
     return StaggeredDecoder(setup, window, adaptive=adaptive, first_row_alone=first_row_alone)
 
@@ -171,7 +171,7 @@ def _refuse_on_split(setup: Setup, **asked: bool) -> None:
     for key in filter(asked.get, asked):
         raise VargenError(
             f"The option {key} needs a distribution over whole codes, and "
-            f"{setup.network.model.name} draws each code in two parts. Omit {key}."
+            f"{setup.loaded_model.model.name} draws each code in two parts. Omit {key}."
         )
 
 

@@ -280,14 +280,16 @@ class Method:
         """Like `explicit`, with nothing left to the clock on this type of device."""
         return self._with_defaults(device, tunes=False).explicit()
 
-    def resolved(self, network: LoadedModel) -> Method:
+    def resolved(self, loaded_model: LoadedModel) -> Method:
         """The same method, with the defaults that follow the machine written out.
 
         A `tuned` option stays open only where it cannot change the picture. To learn that, this
         reads the weights, as a back end may fall back to another while it loads.
         """
         tuned = any(one.tuned and key not in self.given for key, one in self.accepted.items())
-        return self._with_defaults(network.device.type, tuned and network.backend.batch_invariant)
+        return self._with_defaults(
+            loaded_model.device.type, tuned and loaded_model.backend.batch_invariant
+        )
 
     def _with_defaults(self, device: str, tunes: bool) -> Method:
         defaults = {
@@ -327,7 +329,7 @@ class Method:
 
     def decoder(self, setup: Setup) -> Decoder:
         """A decoder for one batch."""
-        model, options = setup.network.model, self.resolved(setup.network).options
+        model, options = setup.loaded_model.model, self.resolved(setup.loaded_model).options
         if proposer := self.proposer:
             own = {key: options[key] for key in proposer.options}
             setup = replace(setup, proposer=partial(proposer.build, **own))

@@ -124,8 +124,8 @@ def tally(
     layout = model.layout(height, width)
     conditioning = model.condition(prompt, negative_prompt, layout)
     settings = model.defaults.updated(**sampling)
-    with pipe.network.computing():
-        engine = teacher_engine(Setup(pipe.network, layout, settings, 1, conditioning.length))
+    with pipe.loaded_model.computing():
+        engine = teacher_engine(Setup(pipe.loaded_model, layout, settings, 1, conditioning.length))
         noise = Noise(engine.slots.new_zeros(1), 1)
         noise.seed(0, seed)
         sequence = layout.to_sequence(model.first_stage(tokens)).to(pipe.device)

@@ -63,7 +63,7 @@ class Generation:
         # One matrix names the weights in any file format; `weight_files` notices any other change.
         matrix = next(weight for _, weight in pipe.model.core_weights() if weight.ndim == 2)
         grids = [list(grid.shape) for _, grid in self.layout.grids]
-        execution, usual = pipe.network.execution, Execution.choose(pipe.device)
+        execution, usual = pipe.loaded_model.execution, Execution.choose(pipe.device)
         return {
             "model": pipe.model.name,
             "weights": hashlib.sha256(matrix.float().numpy().tobytes()).hexdigest()[:16],
@@ -77,7 +77,7 @@ class Generation:
             "precision": pipe.precision,
             "backend": pipe.backend,
             "device": pipe.device.type,
-            "arithmetic": pipe.network.arithmetic,
+            "arithmetic": pipe.loaded_model.arithmetic,
             # Timings with and without it must not share a table. Older folders have no such key.
             "compile": execution.compiler is not None or None,
             "eager": usual.recorder is not None and execution.recorder is None,
@@ -155,7 +155,7 @@ class Generation:
             gap = np.abs(np.asarray(self._picture(decoded), float) - np.asarray(stored)).mean()
         if gap > PIXEL_TOLERANCE:
             return False
-        if self.pipe.network.arithmetic == FIRST and held["machine"] != self.machine:
+        if self.pipe.loaded_model.arithmetic == FIRST and held["machine"] != self.machine:
             return True  # that arithmetic rounds by processor
         if self.pipe.backend != "torch":
             return (now.tokens.tolist(), now.stats.steps) == (held["tokens"], held["steps"])
@@ -190,7 +190,7 @@ class Generation:
             for turn in range(index, index + len(work)):
                 variant, store = work[turn % len(work)]
                 # Few graphs or compiled steps are kept, and each serves one length of prefix.
-                if not index or not self.pipe.network.execution.is_eager:
+                if not index or not self.pipe.loaded_model.execution.is_eager:
                     self._warm_up(variant, [index])
                 else:
                     self._load(variant, index)
@@ -212,7 +212,7 @@ class Generation:
     def _batch(self, count: int) -> int:
         slots = self._prefix_slots(0) + self.layout.length
         return min(
-            count, request.choose_batch(self.plan.batch_size, count, self.pipe.network, slots)
+            count, request.choose_batch(self.plan.batch_size, count, self.pipe.loaded_model, slots)
         )
 
     def _warm_up(self, variant: Variant, indices: Sequence[int]) -> None:
@@ -243,7 +243,7 @@ class Generation:
             return result.image
         # Before clamping and without antialiasing, as LlamaGen's published figures were made.
         model, device = self.pipe.model, self.pipe.device
-        with self.pipe.network.computing():
+        with self.pipe.loaded_model.computing():
             pixels = model.decode(result.tokens, device, result.settings)[None].float()
         pixels = F.interpolate(pixels, size=self.plan.size, mode="bicubic")
         return convert_pixels(pixels[0], "pil", model.truncates_pixels)

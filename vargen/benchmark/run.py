@@ -51,7 +51,7 @@ def run_benchmark(
         with joined() as ranks:
             plan = plan.checked()
             arithmetic = ranks.agree(lambda: None if plan.fresh else held_arithmetic(root))
-            if arithmetic not in (None, pipe.network.arithmetic):
+            if arithmetic not in (None, pipe.loaded_model.arithmetic):
                 pipe = copy.copy(pipe).to(arithmetic=arithmetic)
             run = _Run(Generation(pipe, plan), root, ranks, progress)
             token = ranks.agree(lambda: held.enter_context(locked_folder(root)))

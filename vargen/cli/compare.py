@@ -50,7 +50,7 @@ def compare(
         for one in bars.track(chosen, description="Drawing"):
             pipe.warm_up(prompt, method=one, **sampling)  # each method has a graph of its own
             drawn = next(pipe.stream(prompt, method=one, seed=seed, **sampling))
-            results.append((one.resolved(pipe.network), drawn))
+            results.append((one.resolved(pipe.loaded_model), drawn))
     subject = pipe.model.describe(prompt)
     title = f'"{subject}", seed {seed}: {pipe.model.name} on {pipe.device} ({pipe.precision})'
     name = f"compare-{slug(subject)}-{seed}"

@@ -187,7 +187,11 @@ def generate(
     seconds = time.perf_counter() - started
     machine = f"{pipe.device} ({pipe.precision})"
     say(f"{drawn.summary(str(chosen), best_of)}, {seconds:.2f} seconds on {machine}.")
-    if seconds > LONG_RUN_SECONDS and str(chosen) == "exact" and suggests_drafter(pipe.network):
+    if (
+        seconds > LONG_RUN_SECONDS
+        and str(chosen) == "exact"
+        and suggests_drafter(pipe.loaded_model)
+    ):
         say(
             "`vargen train-drafter` with this --model learns a drafter, which `exact` then uses "
             "to draw the same pictures in fewer steps."

@@ -67,7 +67,7 @@ def train_drafter(
     method = f"--method {shlex.quote(f'exact:draft={name}')}"
     if output:
         say(f"Done. Use it with {method}")
-    elif not pipe.network.backend.batch_invariant:
+    elif not pipe.loaded_model.backend.batch_invariant:
         say(f"Done. On this back end a drafter may change the picture, so name it: {method}")
     elif trial.saves_time:
         say(f"Done. From now on `exact` uses it for {pipe.model.name}. It lies in {folder}.")

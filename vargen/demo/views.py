@@ -105,7 +105,7 @@ def method_card(text: str, name: object, service: Service) -> str:
         pipe = served.pipe
         model, bare = pipe.model, parse_method(text.partition(":")[0])
         bare.check(model)
-        method, defaults = bare, bare.resolved(pipe.network).options
+        method, defaults = bare, bare.resolved(pipe.loaded_model).options
         for key, option in served.options(method.kind).items():
             values = option.values
             if key == "draft":

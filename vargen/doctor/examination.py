@@ -101,10 +101,10 @@ class Examination:
         """Both branches' along the start of the first image, float32 [2, positions, vocab]."""
         model, layout = self.model, self.model.layout()
         if not model.has_probabilities:  # so its core's outputs stand in
-            return Probe(pipe.network.backend, 32).window()
+            return Probe(pipe.loaded_model.backend, 32).window()
         conditioning = model.condition(self.prompt, None, layout)
         sampling = model.defaults.updated(guidance_scale=2)
-        engine = teacher_engine(Setup(pipe.network, layout, sampling, 1, conditioning.length))
+        engine = teacher_engine(Setup(pipe.loaded_model, layout, sampling, 1, conditioning.length))
         tokens = model.first_stage(self.drawn[0][1].tokens)
         blocks = teacher_forced(engine, conditioning, layout.to_sequence(tokens))
         count = 8 if model.kind == "scales" else 2
@@ -201,14 +201,14 @@ class Examination:
         return [(self.plain, 1), *wide, (self.plain, 8)]
 
     def _graphs_against_eager(self, pipe: VargenPipeline) -> str:
-        method, graphed = self._workloads()[-2][0], pipe.network.execution
+        method, graphed = self._workloads()[-2][0], pipe.loaded_model.execution
         found = self._start(pipe, method)
         pipe.release()
-        pipe.network.execution = type(graphed)()
+        pipe.loaded_model.execution = type(graphed)()
         try:
             return _same(found, self._start(pipe, method))
         finally:
-            pipe.network.execution = graphed
+            pipe.loaded_model.execution = graphed
 
     def _race(self, pipe: VargenPipeline) -> str:
         """The best of three runs of each workload. The first also pays for capture."""

@@ -25,21 +25,21 @@ class CoarseEngine(Engine):
 
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
         super().__init__(setup, spare_slots)
-        network = setup.network
-        assert isinstance(network.model, CoarseModel)
-        refiner = network.model.refiner
-        self.refiner = _BACKENDS.get(network, None, lambda: network.load(refiner))
-        self.cell_rotations = refiner.rotations().to(network.device)
+        loaded_model = setup.loaded_model
+        assert isinstance(loaded_model.model, CoarseModel)
+        refiner = loaded_model.model.refiner
+        self.refiner = _BACKENDS.get(loaded_model, None, lambda: loaded_model.load(refiner))
+        self.cell_rotations = refiner.rotations().to(loaded_model.device)
 
     def configure(self, lane: int, sampling: Sampling | None, known: Tensor | None = None) -> None:
-        labels = None if known is None else self.setup.network.model.first_stage(known)
+        labels = None if known is None else self.setup.loaded_model.model.first_stage(known)
         super().configure(lane, sampling, labels)
 
     def close(
         self, tokens: Tensor, conditioning: Conditioning, seed: int, sampling: Sampling
     ) -> Tensor:
         assert isinstance(conditioning, CoarseConditioning)
-        model = self.setup.network.model
+        model = self.setup.loaded_model.model
         labels, cells = model.core.vocab_size, torch.arange(len(tokens))
         every_code = self._refine(conditioning.refiner_inputs(tokens))
         logits = every_code.unflatten(-1, (-1, labels))[cells, :, tokens]

@@ -29,16 +29,16 @@ class ContinuousEngine(Engine):
 
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
         super().__init__(setup, spare_slots)
-        network, model = setup.network, setup.network.model
+        loaded_model, model = setup.loaded_model, setup.loaded_model.model
         assert isinstance(model, ContinuousModel)
         self.encoder, self.head = _PARTS.get(
-            network, None, lambda: (network.load(model.encoder), load_head(network))
+            loaded_model, None, lambda: (loaded_model.load(model.encoder), load_head(loaded_model))
         )
         if self.cache.prefix_length < model.buffer_length:
             self.cache.grow(model.buffer_length)
             self.prompts.reserve(self.cache.prefix_length)
         shape = (setup.batch_size, self.branches, model.buffer_length, model.core.width)
-        self.buffers = torch.zeros(shape, dtype=torch.float32, device=network.device)
+        self.buffers = torch.zeros(shape, dtype=torch.float32, device=loaded_model.device)
 
     def prefill_together(self, conditionings: Mapping[int, Conditioning]) -> None:
         """Every pass reads the prompt anew."""

@@ -120,15 +120,15 @@ class TorchHead:
         return x, log_sigma.float(), path.float()
 
 
-def load_head(network: LoadedModel) -> Denoiser:
+def load_head(loaded_model: LoadedModel) -> Denoiser:
     """Its first step magnifies errors 316 times, so it never has fewer digits than float16."""
-    model, backend = network.model, network.backend
+    model, backend = loaded_model.model, loaded_model.backend
     assert isinstance(model, ContinuousModel)
     weights = model.head_weights()
     if fused := backend.fused_denoiser(weights, model.head_blocks):
         return fused
-    dtype = torch.float32 if network.precision == "fp32" else torch.float16
-    dtype = working_dtype() if network.device.type == "cpu" else dtype
+    dtype = torch.float32 if loaded_model.precision == "fp32" else torch.float16
+    dtype = working_dtype() if loaded_model.device.type == "cpu" else dtype
     return TorchHead(
-        {k: x.to(network.device, dtype) for k, x in weights.items()}, model.head_blocks
+        {k: x.to(loaded_model.device, dtype) for k, x in weights.items()}, model.head_blocks
     )

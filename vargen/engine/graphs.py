@@ -113,7 +113,7 @@ def compile_step(step: Step, backend: str = "inductor") -> Step:
 
 @dataclass(frozen=True)
 class Execution:
-    """How a network's steps are run. With neither part they are plain Python calls."""
+    """How a model's steps are run. With neither part they are plain Python calls."""
 
     compiler: Callable[[Step], Step] | None = None
     recorder: Callable[[torch.device], Recorder] | None = None

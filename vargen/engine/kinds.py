@@ -18,7 +18,7 @@ ENGINES: dict[str, type[Engine]] = {
 
 def make_engine(setup: Setup, spare_slots: int = 0) -> Engine:
     """An engine that suits the model; see `Engine`."""
-    model = setup.network.model
+    model = setup.loaded_model.model
     if isinstance(model, CoarseModel):  # to every method it is a raster model
         return CoarseEngine(setup, spare_slots)
     return ENGINES.get(model.kind, Engine)(setup, spare_slots)

@@ -181,6 +181,6 @@ class PerModel(Generic[T]):
         self._most = most
         self._held: WeakKeyDictionary[LoadedModel, Latest[T]] = WeakKeyDictionary()
 
-    def get(self, network: LoadedModel, key: object, make: Callable[[], T]) -> T:
+    def get(self, loaded_model: LoadedModel, key: object, make: Callable[[], T]) -> T:
         """What `make` gave for this key. That must not refer to the model, or neither is freed."""
-        return self._held.setdefault(network, Latest(self._most)).get(key, make)
+        return self._held.setdefault(loaded_model, Latest(self._most)).get(key, make)

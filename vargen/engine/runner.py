@@ -22,21 +22,21 @@ class Runner:
     """Compiles and records the steps of one object, and stops doing whichever of the two fails."""
 
     def __init__(
-        self, network: LoadedModel, owner: Stateful, results: Callable[[], Tensor]
+        self, loaded_model: LoadedModel, owner: Stateful, results: Callable[[], Tensor]
     ) -> None:
         """`owner` holds all that the steps change; `results` is what two runs must agree on."""
-        execution = network.execution
-        self.owner, self.results, self.operations = owner, results, network.operations
+        execution = loaded_model.execution
+        self.owner, self.results, self.operations = owner, results, loaded_model.operations
         self.compiler = execution.compiler
         try:
-            self.recorder = execution.recorder(network.device) if execution.recorder else None
+            self.recorder = execution.recorder(loaded_model.device) if execution.recorder else None
         except NoFreeStream as error:
             self._stop_recording(str(error))
-        self._exact = network.precision == "fp32"  # at 16 bits, fusing changes the rounding
+        self._exact = loaded_model.precision == "fp32"  # at 16 bits, fusing changes the rounding
         self._recorded: list[object] = []  # a graph holds addresses, not references
-        if self.compiler and not network.backend.compiles:
+        if self.compiler and not loaded_model.backend.compiles:
             self.compiler = None
-            _warn(f"The {network.backend.name} back end is already fused. Omit compile.")
+            _warn(f"The {loaded_model.backend.name} back end is already fused. Omit compile.")
 
     def first_step(self, step: Step, repeatable: bool = False) -> Step:
         """Advance by exactly one step. Returns what takes the later ones of the same shapes.

@@ -49,14 +49,16 @@ class SplitEngine(Engine):
 
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
         super().__init__(setup, spare_slots)
-        network = setup.network
-        assert isinstance(network.model, SplitModel)
-        splitter, device = network.model.splitter, network.device
-        self.head = _BACKENDS.get(network, None, lambda: network.load(splitter))
+        loaded_model = setup.loaded_model
+        assert isinstance(loaded_model.model, SplitModel)
+        splitter, device = loaded_model.model.splitter, loaded_model.device
+        self.head = _BACKENDS.get(loaded_model, None, lambda: loaded_model.load(splitter))
         self.sizes = splitter.sizes
         self.table, self.rotations = (table.float().to(device) for table in splitter.tables())
         default = setup.sampling.for_second_part()
-        self.second = Sampler.of(network.model, setup.layout, setup.batch_size, default, device, 1)
+        self.second = Sampler.of(
+            loaded_model.model, setup.layout, setup.batch_size, default, device, 1
+        )
         self.second.non_finite = self.sampler.non_finite
         self.part_slots = torch.arange(SLOTS, device=device)
 

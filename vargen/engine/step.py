@@ -36,7 +36,7 @@ class Setup:
         sweeps: The most passes of that drafter in a step, if it sweeps and they are given.
     """
 
-    network: LoadedModel
+    loaded_model: LoadedModel
     layout: Layout
     sampling: Sampling
     batch_size: int
@@ -65,17 +65,25 @@ class Engine(Stateful):
 
     def __init__(self, setup: Setup, spare_slots: int = 0) -> None:
         """`spare_slots` is negative if the end of the image is never fed."""
-        network, layout, lanes = setup.network, setup.layout, setup.batch_size
-        self.setup, self.backend, self.operations = setup, network.backend, network.operations
+        loaded_model, layout, lanes = setup.loaded_model, setup.layout, setup.batch_size
+        self.setup, self.backend, self.operations = (
+            setup,
+            loaded_model.backend,
+            loaded_model.operations,
+        )
         self.branches = 2 if setup.sampling.guided else 1
-        self.embedder = network.embedder(layout)
-        self.slots = torch.arange(layout.length + spare_slots + 1, device=network.device)
+        self.embedder = loaded_model.embedder(layout)
+        self.slots = torch.arange(layout.length + spare_slots + 1, device=loaded_model.device)
         self.cache = KVCache(
             self.backend, lanes, self.branches, setup.prefix_length, len(self.slots)
         )
-        self.prompts = Prompts(network.model, layout, (lanes, self.branches), network.device)
+        self.prompts = Prompts(
+            loaded_model.model, layout, (lanes, self.branches), loaded_model.device
+        )
         self.prompts.reserve(self.cache.prefix_length)
-        self.sampler = Sampler.of(network.model, layout, lanes, setup.sampling, network.device)
+        self.sampler = Sampler.of(
+            loaded_model.model, layout, lanes, setup.sampling, loaded_model.device
+        )
         self.keeps_hidden = False
         self.prefilled: Prefill | None = None
         self._early: dict[int, tuple[Conditioning, Prefill]] = {}

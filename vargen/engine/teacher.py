@@ -29,8 +29,8 @@ def check_has_probabilities(model: Model) -> None:
 
 def teacher_engine(setup: Setup) -> Engine:
     """An engine for `teacher_forced`. The batch size must be 1."""
-    check_has_probabilities(setup.network.model)
-    return make_engine(setup, BLOCK if setup.network.model.kind == "queries" else 0)
+    check_has_probabilities(setup.loaded_model.model)
+    return make_engine(setup, BLOCK if setup.loaded_model.model.kind == "queries" else 0)
 
 
 def teacher_forced(
@@ -42,7 +42,7 @@ def teacher_forced(
         In order, raw logits [1, branches, n, vocab] and the positions they predict, [1, n].
     """
     yield engine.prefill(0, conditioning), engine.slots[None, :1]
-    sequence = engine.setup.network.model.first_stage(sequence).to(engine.slots.device)
+    sequence = engine.setup.loaded_model.model.first_stage(sequence).to(engine.slots.device)
     if isinstance(layout := engine.setup.layout, ScaleLayout):
         for scale in range(1, len(layout.sides)):
             feed = scale_feed(engine, sequence[None], engine.slots[:1] == 0, scale, scale)
@@ -51,7 +51,7 @@ def teacher_forced(
     for start in range(0, len(sequence) - 1, BLOCK):
         positions = engine.slots[None, start : min(start + BLOCK, len(sequence) - 1)]
         feed = Feed(sequence[positions], positions, torch.ones_like(positions, dtype=torch.bool))
-        if engine.setup.network.model.kind == "queries":
+        if engine.setup.loaded_model.model.kind == "queries":
             feed = _with_queries(engine, feed)
         yield engine.forward(feed)[:, :, -positions.shape[1] :], positions + 1
 
@@ -60,7 +60,7 @@ def _with_queries(engine: Engine, feed: Feed) -> Feed:
     """Append a query for the cell after each token. Each has a spare slot that it alone sees."""
     positions, count = feed.positions, feed.positions.shape[1]
     slots = torch.cat((positions, engine.slots[None, engine.setup.layout.length :][:, :count]), 1)
-    query = torch.full_like(positions, engine.setup.network.model.core.vocab_size)
+    query = torch.full_like(positions, engine.setup.loaded_model.model.core.vocab_size)
     return Feed(
         tokens=torch.cat((feed.tokens, query), 1),
         positions=torch.cat((positions, positions + 1), 1),

@@ -23,20 +23,22 @@ LIKELIHOOD = "likelihood"
 _SCORERS: PerModel[Scorer] = PerModel()
 
 
-def load_scorer(scorer: str | Scorer | None, network: LoadedModel) -> Scorer | None:
+def load_scorer(scorer: str | Scorer | None, loaded_model: LoadedModel) -> Scorer | None:
     """What `scorer` names; None for the model's own likelihood."""
     if scorer is None or scorer == LIKELIHOOD:
-        check_has_probabilities(network.model)
+        check_has_probabilities(loaded_model.model)
         return None
     if callable(scorer):
         return scorer
-    if not network.model.reads_prompts:
+    if not loaded_model.model.reads_prompts:
         raise VargenError(f"A clip has no prompt to score it by. Use {LIKELIHOOD}, or a function.")
     from vargen.metrics import PROMPT_SCORERS, load_prompt_scorer
 
     if not isinstance(scorer, str) or scorer not in PROMPT_SCORERS:
         raise unknown("scorer", scorer, [LIKELIHOOD, *PROMPT_SCORERS])
-    return _SCORERS.get(network, scorer, lambda: load_prompt_scorer(scorer, network.device))
+    return _SCORERS.get(
+        loaded_model, scorer, lambda: load_prompt_scorer(scorer, loaded_model.device)
+    )
 
 
 class BestOfN:

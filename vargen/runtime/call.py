@@ -65,7 +65,7 @@ class Call:
     """
 
     def __init__(self, loaded: LoadedMethod, arguments: Arguments, best_of: int = 1) -> None:
-        self.loaded, self.arguments, model = loaded, arguments, loaded.network.model
+        self.loaded, self.arguments, model = loaded, arguments, loaded.loaded_model.model
         self.best_of = check_number("best_of", best_of, 1, MAX_BEST_OF, whole=True)
         check_output_type(arguments.output_type)
         if arguments.output_logprobs:
@@ -87,8 +87,8 @@ class Call:
         self.edits: Sequence[Edit] = ()
         self.top = 0  # the row of pixels at which a result starts
         if arguments.image_task is None:
-            with loaded.network.computing():
-                prepared = model.prepare_inputs(arguments, loaded.network.device)
+            with loaded.loaded_model.computing():
+                prepared = model.prepare_inputs(arguments, loaded.loaded_model.device)
             self.grids, self.layout, self.edits = prepared
         several = len(self.grids) not in (0, 1, images) or not model.reads_prompts
         if len(prompts) == 1 and several:
@@ -108,7 +108,7 @@ class Call:
             warn(message, 3)
         self.seeds = request.list_seeds(arguments.seed, arguments.generator, images, self.best_of)
         self.pairs = list(zip(prompts, negatives, strict=True))
-        with loaded.network.computing():
+        with loaded.loaded_model.computing():
             if arguments.image_task is None:
                 models = loaded.models(self.layout)
                 self.conditionings = [_condition_all(x, self.pairs, self.layout) for x in models]
@@ -119,7 +119,7 @@ class Call:
             model.fetch_decoder()  # if it is missing, say so before the long part
 
     def _read_image_prompts(self, task: str) -> None:
-        given, model = self.arguments, self.loaded.network.model
+        given, model = self.arguments, self.loaded.loaded_model.model
         if given.masked or given.known_tokens is not None or self.loaded.drafter:
             raise VargenError(
                 "image_task goes with no mask, known_tokens or second model. Omit it."
@@ -153,12 +153,12 @@ class Call:
     def text(self, index: int) -> str:
         """An image's prompt in words, for a scorer."""
         prompt = self._own(self.pairs, index)[0]
-        return "" if isinstance(prompt, Tensor) else self.loaded.network.model.describe(prompt)
+        return "" if isinstance(prompt, Tensor) else self.loaded.loaded_model.model.describe(prompt)
 
     def logprobs(self, index: int, tokens: Tensor) -> Tensor:
         """The log-probability of each of an image's tokens; see `token_logprobs`."""
-        with self.loaded.network.computing():
-            return token_logprobs(self.loaded.network, self.layout, self.job(index), tokens)
+        with self.loaded.loaded_model.computing():
+            return token_logprobs(self.loaded.loaded_model, self.layout, self.job(index), tokens)
 
     def pixels(self, index: int, tokens: Tensor, output_type: str) -> Any:
         """One image as `Generated.image` holds it."""
@@ -178,15 +178,15 @@ class Call:
     def settings(self, index: int) -> Settings:
         """All that it takes to draw an image again."""
         loaded, given, (text, negative) = self.loaded, self.arguments, self._own(self.pairs, index)
-        network, panels = loaded.network, 1 if given.image_task is None else 2
+        loaded_model, panels = loaded.loaded_model, 1 if given.image_task is None else 2
         inputs: dict[str, Any] = {"image_task": given.image_task, "mask_mode": given.mask_mode}
         inputs["mask_box"] = None if given.mask_box is None else read_box(given.mask_box)
         inputs["keep_original"] = True if self.edits else None
-        inputs |= network.model.size_of(self.layout)
+        inputs |= loaded_model.model.size_of(self.layout)
         inputs["height"] //= panels
         if self.grids:
             codes = self._own(self.grids, index).numpy().astype("<i8").tobytes()
-            inputs |= network.model.describe_inputs(given)
+            inputs |= loaded_model.model.describe_inputs(given)
             inputs["input_digest"] = hashlib.sha256(codes).hexdigest()[:16]
         return Settings(
             **loaded.source,
@@ -196,10 +196,10 @@ class Call:
             negative_prompt=negative,
             seed=self.seeds[index],
             method=str(loaded.method.explicit()),
-            precision=network.precision,
-            device=network.device.type,
-            backend=network.backend_name,
-            arithmetic=network.arithmetic,
+            precision=loaded_model.precision,
+            device=loaded_model.device.type,
+            backend=loaded_model.backend_name,
+            arithmetic=loaded_model.arithmetic,
             vargen_version=__version__,
         )
 

@@ -27,15 +27,15 @@ def check_finished(method: Method, decoder: Decoder, lane: int, settled: torch.T
         )
     for engine in decoder.engines:
         if engine.non_finite()[lane]:
-            network = engine.setup.network
+            loaded_model = engine.setup.loaded_model
             if engine.backend.dtype == torch.float16:
                 raise VargenError(
-                    f"{network.model.name} overflowed fp16, whose largest value is 65,504. "
+                    f"{loaded_model.model.name} overflowed fp16, whose largest value is 65,504. "
                     "Use precision bf16 or fp32."
                 )
             raise VargenError(
-                f"{network.model.name} gave a logit that is NaN or infinite, at "
-                f"{network.precision}. Check its weights for damage, and any prompt_embeds."
+                f"{loaded_model.model.name} gave a logit that is NaN or infinite, at "
+                f"{loaded_model.precision}. Check its weights for damage, and any prompt_embeds."
             )
     if settled.min() <= 0:
         raise VargenError(
@@ -43,7 +43,7 @@ def check_finished(method: Method, decoder: Decoder, lane: int, settled: torch.T
             "settled. It must commit them all before it clears `running`."
         )
     low, high = layout.to_grid(decoder.tokens[lane]).aminmax()
-    codes = math.prod(decoder.setup.network.model.code_parts)
+    codes = math.prod(decoder.setup.loaded_model.model.code_parts)
     if int(low) < 0 or int(high) >= codes:
         raise VargenError(f"{faulty}: it committed a code outside 0 to {codes - 1}.")
 

@@ -63,12 +63,12 @@ def draft_stamp(name: str | None) -> list[tuple[int, ...]]:
     return []
 
 
-def load_drafter(network: LoadedModel, name: str) -> ProposerFactory | None:
+def load_drafter(loaded_model: LoadedModel, name: str) -> ProposerFactory | None:
     """Open an alias, a folder or a hub id. None if that is not a drafter, and so may be a model."""
-    model = network.model
+    model = loaded_model.model
     if isinstance(model, SelfDrafting) and name == model.drafter_name:
-        return CorrectorDrafter(model.drafter(), network)
-    folder, file = _find(name, network)
+        return CorrectorDrafter(model.drafter(), loaded_model)
+    folder, file = _find(name, loaded_model)
     path = None if folder is None else folder.optional(CONFIG_FILE)
     if folder is None:
         return None
@@ -84,7 +84,7 @@ def load_drafter(network: LoadedModel, name: str) -> ProposerFactory | None:
             )
         weights = open_drafter(folder, name, model, file)
         kind = CorrectorDrafter if isinstance(weights, CorrectorNetwork) else LookupDrafter
-        return kind(weights, network)
+        return kind(weights, loaded_model)
     if config.get("num_hidden_layers") != 1:
         return None
     checkpoint = open_checkpoint(folder.file(file) if file else folder.weights())
@@ -97,7 +97,7 @@ def load_drafter(network: LoadedModel, name: str) -> ProposerFactory | None:
     entry, own = find_drafter(name), find_entry(model.name)
     if entry and own and entry.model != own.alias:
         warn_of_other_weights(name, entry.model, model.name)
-    return EagleDrafter(eagle, network)
+    return EagleDrafter(eagle, loaded_model)
 
 
 def _refuse_bare_drafter(folder: Folder, file: str, name: str) -> None:
@@ -112,14 +112,14 @@ def _refuse_bare_drafter(folder: Folder, file: str, name: str) -> None:
             )
 
 
-def _find(name: str, network: LoadedModel) -> tuple[Folder | None, str]:
+def _find(name: str, loaded_model: LoadedModel) -> tuple[Folder | None, str]:
     """Where a drafter would lie, and its weights' file if that was named."""
-    access = replace(network.model.access, revision=None)  # a revision is one repository's
+    access = replace(loaded_model.model.access, revision=None)  # a revision is one repository's
     if entry := find_drafter(name):
         if (Path(name) / CONFIG_FILE).is_file() and Path(name) != entry.place:
             message = f"{name} is an alias, and is used as one. For the folder, write ./{name}."
             warnings.warn(message, VargenWarning, stacklevel=3)
-        old = network.arithmetic == FIRST and isinstance(entry.place, Path)
+        old = loaded_model.arithmetic == FIRST and isinstance(entry.place, Path)
         return Folder(LOOKUP_DRAFTERS / entry.model if old else entry.place, access), ""
     if find_entry(name):
         return None, ""

@@ -15,16 +15,16 @@ from vargen.models.layout import Layout
 
 
 @torch.inference_mode()
-def token_logprobs(network: LoadedModel, layout: Layout, job: Job, tokens: Tensor) -> Tensor:
+def token_logprobs(loaded_model: LoadedModel, layout: Layout, job: Job, tokens: Tensor) -> Tensor:
     """After guidance and before temperature and filters; float32, shaped like `tokens`.
 
     A pass of its own scores them as plain sampling would, so methods can be compared.
     """
     assert job.sampling is not None
     sampling = replace(job.sampling, temperature=1, top_k=0, top_p=1, second_temperature=None)
-    engine = teacher_engine(Setup(network, layout, sampling, 1, job.conditioning.length))
-    sequence = layout.to_sequence(network.model.first_stage(tokens)).to(network.device)
-    logprobs = torch.zeros(layout.length, dtype=torch.float32, device=network.device)
+    engine = teacher_engine(Setup(loaded_model, layout, sampling, 1, job.conditioning.length))
+    sequence = layout.to_sequence(loaded_model.model.first_stage(tokens)).to(loaded_model.device)
+    logprobs = torch.zeros(layout.length, dtype=torch.float32, device=loaded_model.device)
     for raw, positions in teacher_forced(engine, job.conditioning, sequence):
         for logits, codes in engine.score(raw, positions).parts(sequence[positions]):
             logprobs[positions[0]] += logits.log_softmax(-1).gather(-1, codes[..., None])[0, :, 0]

@@ -40,24 +40,29 @@ class LoadedMethod:
 
     def __init__(
         self,
-        network: LoadedModel,
+        loaded_model: LoadedModel,
         method: str | Method | None,
         source: Mapping[str, Any],
         pixels: Callable[[Tensor, str, Settings], Any],
         idle: IdleSteppers,
     ) -> None:
-        self.network, self.source, self.pixels, self.idle = network, dict(source), pixels, idle
-        model = network.model
+        self.loaded_model, self.source, self.pixels, self.idle = (
+            loaded_model,
+            dict(source),
+            pixels,
+            idle,
+        )
+        model = loaded_model.model
         asked = default_method(model) if method is None else method
         self._method = parse_method(asked, model).fitted(model)
         self.drafter: LoadedModel | None = None
         self._named: ProposerFactory | None = None
         if (draft := self._method.draft) and not self._method.proposer:
             loaded = _DRAFTS.get(
-                network, (draft, draft_stamp(draft)), lambda: self._load_draft(draft)
+                loaded_model, (draft, draft_stamp(draft)), lambda: self._load_draft(draft)
             )
             if isinstance(loaded, LoadedModel):
-                self.drafter, loaded.execution = loaded, network.execution
+                self.drafter, loaded.execution = loaded, loaded_model.execution
             else:
                 self._named = loaded
             self._settle_sweeps(draft)
@@ -66,12 +71,12 @@ class LoadedMethod:
     @cached_property
     def method(self) -> Method:
         """With this machine's defaults. That may read the weights, so mistakes are found first."""
-        return self._method.resolved(self.network)
+        return self._method.resolved(self.loaded_model)
 
     @cached_property
     def proposer(self) -> ProposerFactory | None:
         """The drafter that is named, or for `exact` with no option the one in the cache."""
-        return cached_drafter(self.network) if str(self._method) == "exact" else self._named
+        return cached_drafter(self.loaded_model) if str(self._method) == "exact" else self._named
 
     def _settle_sweeps(self, draft: str) -> None:
         """A picture records them, so that it outlives a change of the default."""
@@ -85,9 +90,9 @@ class LoadedMethod:
             )
 
     def _load_draft(self, source: str) -> LoadedModel | ProposerFactory:
-        if drafter := load_drafter(self.network, source):
+        if drafter := load_drafter(self.loaded_model, source):
             return drafter
-        tokenizer, access = self.source.get("tokenizer"), self.network.model.access
+        tokenizer, access = self.source.get("tokenizer"), self.loaded_model.model.access
         model = load_model(
             source,
             tokenizer=tokenizer,
@@ -95,8 +100,13 @@ class LoadedMethod:
             access=access,
             adapter=False,
         )
-        network = self.network
-        how = (network.device, network.precision, network.asked_backend, network.arithmetic)
+        loaded_model = self.loaded_model
+        how = (
+            loaded_model.device,
+            loaded_model.precision,
+            loaded_model.asked_backend,
+            loaded_model.arithmetic,
+        )
         return LoadedModel(model, *how)
 
     def models(self, layout: Layout) -> list[Model]:
@@ -107,11 +117,11 @@ class LoadedMethod:
                 "Choose a smaller size."
             )
         if self.drafter is None:
-            return [self.network.model]
+            return [self.loaded_model.model]
         if layout not in self._checked:
-            request.check_drafter(self.network.model, self.drafter.model, layout)
+            request.check_drafter(self.loaded_model.model, self.drafter.model, layout)
             self._checked.add(layout)
-        return [self.network.model, self.drafter.model]
+        return [self.loaded_model.model, self.drafter.model]
 
     def loop(
         self,
@@ -124,13 +134,18 @@ class LoadedMethod:
         together: int = 1,
     ) -> Loop:
         """A loop for `count` images, whose prompts have these `lengths` in each of `models`."""
-        network = self.network
-        slots = [request.prefix_slots(length, network.device) for length in lengths]
-        _ = network.backend  # free memory is measured once the weights are in
+        loaded_model = self.loaded_model
+        slots = [request.prefix_slots(length, loaded_model.device) for length in lengths]
+        _ = loaded_model.backend  # free memory is measured once the weights are in
         lanes = request.choose_batch(
-            batch_size, count, network, slots[0] + layout.length, self.idle.cache_bytes, together
+            batch_size,
+            count,
+            loaded_model,
+            slots[0] + layout.length,
+            self.idle.cache_bytes,
+            together,
         )
-        setup = Setup(network, layout, sampling, lanes, slots[0], proposer=self.proposer)
+        setup = Setup(loaded_model, layout, sampling, lanes, slots[0], proposer=self.proposer)
         if self.drafter:
             setup = replace(setup, drafter=Setup(self.drafter, layout, sampling, lanes, slots[1]))
         return Loop(self.method, setup, self.idle, isolates)

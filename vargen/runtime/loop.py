@@ -74,7 +74,7 @@ class Loop:
         self._paused, self._left = 0.0, time.perf_counter()  # no image is charged for a pause
         self._stepper: Stepper | None = None
         self._share: float | None = None
-        self._device = setup.network.device.type
+        self._device = setup.loaded_model.device.type
         self._within_memory(self._open)  # now, so that the method checks its options
 
     def __len__(self) -> int:
@@ -157,11 +157,13 @@ class Loop:
                 if not is_out_of_memory(error):
                     raise
                 if self.setup.batch_size == 1 and not self.idle.cache_bytes:
-                    network = self.setup.network
-                    fix = way_out(network.model.core, network.device, network.precision)
+                    loaded_model = self.setup.loaded_model
+                    fix = way_out(
+                        loaded_model.model.core, loaded_model.device, loaded_model.precision
+                    )
                     raise VargenError(
-                        f"{network.device} ran out of memory with one image of "
-                        f"{network.model.name} in flight. Close other programs, use a "
+                        f"{loaded_model.device} ran out of memory with one image of "
+                        f"{loaded_model.model.name} in flight. Close other programs, use a "
                         f"smaller window or image, or {fix}"
                     ) from error
             self._make_room()  # out here, where no traceback holds on to the old tensors
@@ -170,8 +172,8 @@ class Loop:
         if self._stepper is None:
             self._stepper = self.idle.take((self.method, self.setup))
         if self._stepper is None:
-            network = self.setup.network
-            with torch.inference_mode(), network.computing():
+            loaded_model = self.setup.loaded_model
+            with torch.inference_mode(), loaded_model.computing():
                 self._stepper = Stepper(self.method.decoder(self.setup), str(self.method))
         return self._stepper
 
@@ -182,7 +184,7 @@ class Loop:
 
     def _advance(self, until: float) -> list[int]:
         """Returns the lanes whose images are finished or overdue."""
-        with torch.inference_mode(), self.setup.network.computing():
+        with torch.inference_mode(), self.setup.loaded_model.computing():
             if not self._until_poll and self.waiting and self._admit() and (ended := self._poll()):
                 return ended  # by their prefill alone
             if not self.running:
@@ -252,7 +254,7 @@ class Loop:
 
     def _read(self, lane: int, request: Request) -> Finished:
         stepper, decoder = self._open(), self._open().decoder
-        with torch.inference_mode(), self.setup.network.computing():
+        with torch.inference_mode(), self.setup.loaded_model.computing():
             window, draft_depth = stepper.usual_shape(lane)
             settled = decoder.layout.to_grid(decoder.settled[lane].cpu())
             check_finished(self.method, decoder, lane, settled)
@@ -300,7 +302,8 @@ class Loop:
         setup = self.setup
         if not self.idle.cache_bytes:
             warnings.warn(
-                f"{setup.network.device} ran out of memory with a batch of {setup.batch_size}. "
+                f"{setup.loaded_model.device} ran out of memory with a batch of "
+                f"{setup.batch_size}. "
                 f"Going on with {setup.batch_size // 2}; set batch_size to start there.",
                 VargenWarning,
                 stacklevel=2,
@@ -308,4 +311,4 @@ class Loop:
             self.setup = setup.changed(batch_size=setup.batch_size // 2)
         self._start_again(self.running.values())
         self.idle.clear()
-        free_memory(setup.network.device)
+        free_memory(setup.loaded_model.device)

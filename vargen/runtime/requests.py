@@ -196,7 +196,12 @@ def prefix_slots(length: int, device: torch.device) -> int:
 
 
 def choose_batch(
-    batch_size: Any, count: int, network: LoadedModel, slots: int, held: int = 0, together: int = 1
+    batch_size: Any,
+    count: int,
+    loaded_model: LoadedModel,
+    slots: int,
+    held: int = 0,
+    together: int = 1,
 ) -> int:
     """Lanes for images in flight. By default their caches take at most half of the free memory.
 
@@ -208,7 +213,10 @@ def choose_batch(
     """
     if batch_size is None and count == 1:  # and reading the free memory costs a step or two
         return 1
-    device, image_bytes = network.device, cache_bytes(network.model, network.precision, slots)
+    device, image_bytes = (
+        loaded_model.device,
+        cache_bytes(loaded_model.model, loaded_model.precision, slots),
+    )
     free, total = device_memory(device)
     bucketed = device.type == "cuda"
     if bucketed:

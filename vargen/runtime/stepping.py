@@ -1,4 +1,4 @@
-"""Runs a decoder's steps as its network is configured to, and keeps it for the next call."""
+"""Runs a decoder's steps as its model is configured to, and keeps it for the next call."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Stepper:
     def __init__(self, decoder: Decoder, method: Hashable = None) -> None:
         self.decoder, self.seconds, self.replayed = decoder, 0.0, False
         self.tuning = Tuning(decoder, method) if decoder.tunable else None
-        self._runner = Runner(decoder.setup.network, decoder, lambda: _results(decoder))
+        self._runner = Runner(decoder.setup.loaded_model, decoder, lambda: _results(decoder))
         self._steps: dict[Hashable, tuple[Step, bool]] = {}
         self._shape: Hashable = None
         self._memory: list[int] = []
@@ -113,7 +113,7 @@ class IdleSteppers:
     def keep(self, key: object, stepper: Stepper) -> None:
         """Hold it, unless it has no graph or compiled code that would be worth the memory."""
         small = stepper.has_recordings and _cache_bytes(stepper) < SMALL_CACHE
-        if small or not stepper.decoder.setup.network.execution.is_eager:
+        if small or not stepper.decoder.setup.loaded_model.execution.is_eager:
             with self._lock:
                 self._held = [*self._held[-MAX_IDLE:], (key, stepper)]
 

@@ -24,7 +24,7 @@ def stream_call(
     """Build the decoder now, so that it checks its options; then yield images as they end."""
     finish: Callable[[int, Finished], Generated | None] = call.result
     if call.best_of > 1 or scorer is not None:
-        finish = BestOfN(call, load_scorer(scorer, call.loaded.network)).add
+        finish = BestOfN(call, load_scorer(scorer, call.loaded.loaded_model)).add
     loop = call.loaded.loop(
         call.layout, call.sampling, call.lengths, batch_size, call.count, together=call.best_of
     )

@@ -35,12 +35,12 @@ class Tuning:
         setup, branches = decoder.setup, decoder.engine.branches
         on_cpu = decoder.device.type == "cpu"
         windows = CPU_WINDOWS if on_cpu else GPU_WINDOWS
-        small = on_cpu and setup.network.model.core.parameters < SMALL_MODEL
+        small = on_cpu and setup.loaded_model.model.core.parameters < SMALL_MODEL
         free = SMALL_FREE_INPUTS if small else CPU_FREE_INPUTS if on_cpu else GPU_FREE_INPUTS
         slope = DRAFTER_SLOPE if setup.proposer else FIRST_SLOPE
         tuner = WindowTuner(windows, free / branches, slope, SMALL_STEPS if small else LEAST_STEPS)
-        key = (method, branches, setup.layout, setup.network.execution)
-        self.tuner = _TUNERS.get(setup.network, key, lambda: tuner)
+        key = (method, branches, setup.layout, setup.loaded_model.execution)
+        self.tuner = _TUNERS.get(setup.loaded_model, key, lambda: tuner)
         self.decoder, self.window = decoder, windows[0]
         self._best: int | None = None
         self._neighbour = self._images = 0

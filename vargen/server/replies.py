@@ -44,7 +44,7 @@ class Reply(Response):
         super().__init__()
         self._service, self._given, self._request = service, given, request
         self._size, self._upload = size, upload
-        self._method = service.names.method(request.methods[0].resolved(request.pipe.network))
+        self._method = service.names.method(request.methods[0].resolved(request.pipe.loaded_model))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, request, given = self._service, self._request, self._given

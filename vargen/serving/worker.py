@@ -131,7 +131,7 @@ class Worker:
         try:
             with collected_warnings(submission.notes):
                 if (key := self._queue[submission]) is None:
-                    key = pipe.network, str(method.resolved(pipe.network).explicit())
+                    key = pipe.loaded_model, str(method.resolved(pipe.loaded_model).explicit())
                     self._queue[submission] = key
                 if key == emptying or not self._make_room(key):
                     if not submission.accepted.done():

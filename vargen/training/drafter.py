@@ -117,7 +117,7 @@ class DrafterRun:
     ) -> None:
         self.pipe, self.folder, self.options, self.seed = pipe, folder, dict(options), seed
         self.seconds, self.clock = seconds, clock
-        model, network = pipe.model, pipe.network
+        model, loaded_model = pipe.model, pipe.loaded_model
         check_draftable(model)
         self.prompts, self.held_out = split_prompts(model, prompts, seed)
         every = self.prompts + self.held_out
@@ -150,7 +150,7 @@ class DrafterRun:
         self._end = seconds - max(for_trial, TRIAL_IMAGES * self._image_seconds) - seconds / 50
 
         self.head = Head(model.core_weights()).to(training_dtype(pipe.device)).to(pipe.device)
-        config, embedder = CorrectorConfig.suiting(model), network.embedder(call.layout)
+        config, embedder = CorrectorConfig.suiting(model), loaded_model.embedder(call.layout)
         self.learner = Learner(config, embedder, self.head, call.sampling.temperature, seed)
         if "learner" in state:
             self.learner.restore(state["learner"])
@@ -215,7 +215,7 @@ class DrafterRun:
                 f"{trial.jacobi.tokens_per_step:.2f}. Repeat the command with a greater --minutes."
             )
         record = read_json(self.folder / CONFIG_FILE)
-        record.setdefault("faster", {})[machine_key(self.pipe.network)] = trial.saves_time
+        record.setdefault("faster", {})[machine_key(self.pipe.loaded_model)] = trial.saves_time
         write_json(self.folder / CONFIG_FILE, record)
 
     def _set_lookup_aside(self) -> None:
@@ -245,13 +245,13 @@ class DrafterRun:
         return gaps[len(gaps) // 2] * self.call.layout.length if gaps else 0.0
 
     def _setup(self, window: int) -> Setup:
-        network, layout = self.pipe.network, self.call.layout
-        slots = requests.prefix_slots(self.call.lengths[0], network.device)
+        loaded_model, layout = self.pipe.loaded_model, self.call.layout
+        slots = requests.prefix_slots(self.call.lengths[0], loaded_model.device)
         lanes = min(MAX_LANES, max(1, MAX_WINDOW_LOGITS // (window * len(self.head.weight))))
-        if network.device.type == "cpu":  # where a batch costs nearly as much as its images
+        if loaded_model.device.type == "cpu":  # where a batch costs nearly as much as its images
             lanes = int(min(lanes, max(1, self.seconds / 50 / max(self._image_seconds, 1e-3))))
-        fitting = requests.choose_batch(None, lanes, network, slots + layout.length, 0, lanes)
-        return Setup(network, layout, self.call.sampling, fitting, slots)
+        fitting = requests.choose_batch(None, lanes, loaded_model, slots + layout.length, 0, lanes)
+        return Setup(loaded_model, layout, self.call.sampling, fitting, slots)
 
     def _draw(self, stop: Callable[[], bool]) -> None:
         before, first = self.spent, self.store.drawn
@@ -267,7 +267,7 @@ class DrafterRun:
         def give_up() -> bool:
             return stop() or (self.spent > self._end and bool(self.store))
 
-        with setup.network.computing():
+        with setup.loaded_model.computing():
             samples = draw_samples(setup, self.learner.export(), self.head, window, jobs, give_up)
         if samples is not None:
             self.store.add(samples)

@@ -91,7 +91,7 @@ def draw_samples(
     give_up: Callable[[], bool],
 ) -> Samples | None:
     """Draw a job in each lane under `exact`, as `network` drafts. None if it was given up."""
-    recorder = partial(Recorder, drafter=CorrectorDrafter(network, setup.network), head=head)
+    recorder = partial(Recorder, drafter=CorrectorDrafter(network, setup.loaded_model), head=head)
     chain = partial(forked, branches=1, depth=1)
     decoder = SpeculativeDecoder(setup, chain, window, recorder, SeedChoice(setup))
     decoder.prepare(dict(enumerate(jobs)))
@@ -107,7 +107,7 @@ def draw_samples(
             return None
     if decoder.engine.non_finite().any():
         raise VargenError(
-            f"{setup.network.model.name} gave logits that are NaN or infinite. "
+            f"{setup.loaded_model.model.name} gave logits that are NaN or infinite. "
             "Try another --precision, such as bf16 or fp32."
         )
     assert isinstance(decoder.drafts, Recorder)

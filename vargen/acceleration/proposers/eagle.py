@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class EagleDrafter(LearnedDrafter):
     """One layer, which runs beside the model's own."""
 
-    def __init__(self, eagle: Eagle, network: LoadedModel) -> None:
-        super().__init__(network)
+    def __init__(self, eagle: Eagle, loaded_model: LoadedModel) -> None:
+        super().__init__(loaded_model)
         self.eagle, self.levels = eagle, eagle.levels
         self.layer, self.fc = self.backend.beside(eagle), self.backend.linear(*eagle.fc())
         codes, end_of_line = eagle.codes()

@@ -32,9 +32,13 @@ class LearnedDrafter(ABC):
 
     levels = 5
 
-    def __init__(self, network: LoadedModel) -> None:
-        # Not the network itself, which holds the drafter and would then never be freed.
-        self.model, self.backend, self.device = network.model, network.backend, network.device
+    def __init__(self, loaded_model: LoadedModel) -> None:
+        # Not the loaded model itself, which holds the drafter and would then never be freed.
+        self.model, self.backend, self.device = (
+            loaded_model.model,
+            loaded_model.backend,
+            loaded_model.device,
+        )
 
     @abstractmethod
     def __call__(self, decoder: SpeculativeDecoder) -> GrowingProposer: ...

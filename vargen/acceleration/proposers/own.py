@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class OwnDrafter(LearnedDrafter):
     """Its weights are made ready for a kernel or for tensor code, whichever is first needed."""
 
-    def __init__(self, weights: Drafter, network: LoadedModel) -> None:
-        super().__init__(network)
+    def __init__(self, weights: Drafter, loaded_model: LoadedModel) -> None:
+        super().__init__(loaded_model)
         self.weights = weights
 
     @lazy

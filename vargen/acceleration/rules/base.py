@@ -167,7 +167,7 @@ class RejectionSampling(Acceptance):
         positions: Tensor,
         noise: Noise,
     ) -> Verdict:
-        operations, tested = self.setup.network.operations, Tested(scores.p, proposal.q)
+        operations, tested = self.setup.loaded_model.operations, Tested(scores.p, proposal.q)
         chance = None
         position = positions[..., None]
         depth = None if proposal.depth is None else proposal.depth[..., None].expand_as(position)

@@ -29,13 +29,13 @@ class Grouped(RejectionSampling):
 
     def __init__(self, setup: Setup, group: int, epsilon: float, distance: float) -> None:
         super().__init__(setup)
-        self.embeddings = setup.network.embedder(setup.layout).codes
+        self.embeddings = setup.loaded_model.embedder(setup.layout).codes
         vocab = len(self.embeddings)
         self.codes = torch.arange(vocab, device=self.embeddings.device)
         self.above, self.below = min((group - 1) // 2, vocab), min(group // 2, vocab)
         self.epsilon = epsilon
         threshold = _THRESHOLDS.get(
-            setup.network, distance, lambda: _quantile(self.embeddings, distance)
+            setup.loaded_model, distance, lambda: _quantile(self.embeddings, distance)
         )
         self.threshold = {0.0: 0.0, 1.0: torch.inf}.get(distance, threshold)
 

@@ -34,18 +34,20 @@ class Lantern(RejectionSampling):
 
     def __init__(self, setup: Setup, k: int | None) -> None:
         super().__init__(setup)
-        network = setup.network
-        vocab = network.model.core.vocab_size
+        loaded_model = setup.loaded_model
+        vocab = loaded_model.model.core.vocab_size
         most = min(vocab - 1, MAX_TABLE_ENTRIES // vocab)
         k = _scaled(self.paper_k, vocab) if k is None else k
         count = width = check_number("k", k, 0, most, whole=True)
         if is_portable():  # one table for the usual values; the first arithmetic's ties follow k
             width = max(count, min(_scaled(Additive.paper_k, vocab), most, SHARED_ENTRIES // vocab))
-        tokenizer = network.model.tokenizer
+        tokenizer = loaded_model.model.tokenizer
         self.neighbours = _TABLES.get(
-            network,
+            loaded_model,
             (tokenizer, width),
-            lambda: neighbour_table(tokenizer.code_vectors()[:vocab], width).to(network.device),
+            lambda: neighbour_table(tokenizer.code_vectors()[:vocab], width).to(
+                loaded_model.device
+            ),
         )[:, :count]
 
     @abstractmethod

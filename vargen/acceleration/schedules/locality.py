@@ -85,7 +85,7 @@ class LocalityDecoder(Decoder):
         if order != "locality":
             raise VargenError(
                 f"order={order} needs a model that was trained with position queries, such as "
-                f"mini-lpd, and {setup.network.model.name} was not. Omit order."
+                f"mini-lpd, and {setup.loaded_model.model.name} was not. Omit order."
             )
         repulsion = REPULSION if repulsion is None else repulsion
         layout = setup.layout
@@ -94,7 +94,7 @@ class LocalityDecoder(Decoder):
         budget = self.budget = check_number("steps", steps, least, cells, whole=True)
         super().__init__(setup)
         self.passes = _PASSES.get(
-            setup.network,
+            setup.loaded_model,
             (layout, budget, repulsion),
             lambda: plan_passes(layout, _groups(layout, budget, repulsion), self.device),
         )

@@ -27,7 +27,7 @@ class QueryDecoder(Decoder):
 
     def __init__(self, setup: Setup, steps: int | None, repulsion: int | None, order: str) -> None:
         cells = setup.layout.length
-        model = setup.network.model
+        model = setup.loaded_model.model
         assert isinstance(model, QueryModel)
         own_steps, own_repulsion = model.grouping
         steps = min(own_steps, cells) if steps is None else steps

@@ -39,7 +39,7 @@ class SpeculativeDecoder(RasterDecoder):
     ) -> None:
         """`shape` makes the tree for a window. With no `window`, the runtime tunes it."""
         self.tunable, window = window is None, window or WIDEST_TUNED
-        self.tree = Tree(shape(window), setup.network.device)
+        self.tree = Tree(shape(window), setup.loaded_model.device)
         super().__init__(setup, spare_slots if self.tree.is_chain else self.tree.size)
         self._shape, self._trees = shape, {window: self.tree}
         self.acceptance, self.drafts = acceptance, drafts(self)

@@ -70,7 +70,7 @@ class CollaborativeDecoder(ScaleDecoder):
         assert other is not None
         self.handover = check_number("steps", steps, 1, len(layout.sides) - 1, whole=True)
         self.temperature = temperature
-        sizes = [one.network.model.core.parameters for one in (setup, other)]
+        sizes = [one.loaded_model.model.core.parameters for one in (setup, other)]
         self.swapped = sizes[1] > sizes[0]
         large, small = (other, setup) if self.swapped else (setup, other)
         super().__init__(large, spare_slots=layout.starts[steps] - layout.length)

@@ -106,17 +106,17 @@ def _size(values: Any) -> int:
     return sum(leaf.nbytes for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
 
 
-def count_step(network: Weightless, method: Method, batch: int, prompt_length: int) -> Counts:
+def count_step(loaded_model: Weightless, method: Method, batch: int, prompt_length: int) -> Counts:
     """Count a step at mid-image, with the model's default settings.
 
     Any `draft` stands for the drafter that `vargen train-drafter` would make.
     """
-    model, layout = network.model, network.model.layout()
-    setup = Setup(network, layout, model.defaults, batch, prompt_length)
+    model, layout = loaded_model.model, loaded_model.model.layout()
+    setup = Setup(loaded_model, layout, model.defaults, batch, prompt_length)
     if method.draft:
         with META:
             weights = CorrectorNetwork(CorrectorConfig.suiting(model))
-        setup = replace(setup, proposer=CorrectorDrafter(weights, network))
+        setup = replace(setup, proposer=CorrectorDrafter(weights, loaded_model))
     decoder = method.decoder(setup)
     decoder.tune()
     tally = _Tally(prompt_length + layout.length // 2)
@@ -124,7 +124,7 @@ def count_step(network: Weightless, method: Method, batch: int, prompt_length: i
         decoder.step()
     starts = [index for index, name in enumerate(tally.names) if name == "project_heads"]
     per_layer = starts[1] - starts[0] if model.core.layers > 1 else len(tally.names)
-    cache, backend = decoder.engine.cache.tensor, network.backend
+    cache, backend = decoder.engine.cache.tensor, loaded_model.backend
     assert isinstance(backend, TritonBackend)
     least = backend.weights.nbytes + cache.nbytes // cache.shape[-2] * tally.context
     around = tally.names.index("list_slots") + tally.names[::-1].index("project")
@@ -137,7 +137,7 @@ def count_records(pipe: VargenPipeline, window: int, batch: int) -> Iterator[dic
     if model.kind not in ("raster", "split"):
         return
     precision = model.gpu_precision if pipe.backend == "c" else pipe.precision
-    network = Weightless(model, precision)
+    loaded_model = Weightless(model, precision)
     length = model.condition(model.examples[0], None, model.layout()).length
     wide = [f"{name}:window={window}" for name in SPECULATIVE if name in methods and window > 1]
     if wide and model.kind == "raster":  # one sweep, and the default
@@ -147,4 +147,4 @@ def count_records(pipe: VargenPipeline, window: int, batch: int) -> Iterator[dic
         case: dict[str, Any] = {"backend": "triton", "precision": precision, "method": method.name}
         case |= {"batch": lanes, "window": method.given.get("window", 1)}
         case["sweeps"] = method.given.get("sweeps", 0)
-        yield {"kind": "counts", **case, **vars(count_step(network, method, lanes, length))}
+        yield {"kind": "counts", **case, **vars(count_step(loaded_model, method, lanes, length))}

@@ -90,7 +90,7 @@ class SpeedRun:
         pipe, plan, model = self.pipe, self.plan, self.pipe.model
         with MemoryMeter(pipe.device).watching() as peak:  # first, before the peer fills the heap
             started = time.perf_counter()
-            _ = pipe.network.backend
+            _ = pipe.loaded_model.backend
             yield {"kind": "load", "seconds": time.perf_counter() - started}
             for method in plan.methods:  # refuse an option that does not suit the model early
                 pipe.stream(method=method, **request(pipe, 0, 1, self.known))
@@ -107,7 +107,7 @@ class SpeedRun:
         if model.decodes_tokens_alone:
             decoder = time_decoder(model.tokenizer, self.layout.shape, pipe.device)
             yield {"kind": "decoder", **vars(decoder)}
-        floor = measure_roofline(pipe.network, plan.budget / 4)
+        floor = measure_roofline(pipe.loaded_model, plan.budget / 4)
         yield {"kind": "floor", "bandwidth": floor.bandwidth, "arithmetic": floor.arithmetic}
         windows = plan.windows if "exact" in method_names(model) else ()
         shapes = [(1, 1), *((1, w) for w in windows), *((b, 1) for b in plan.batches)]
@@ -155,10 +155,12 @@ class SpeedRun:
     def stepper(self, batch: int, window: int) -> Callable[[], None]:
         """What takes one step. The cache is filled with noise, as its contents cost nothing."""
         pipe, length = self.pipe, self.conditioning.length
-        choose_batch(batch, batch, pipe.network, length + self.layout.length)  # refuses too many
+        choose_batch(
+            batch, batch, pipe.loaded_model, length + self.layout.length
+        )  # refuses too many
         method = parse_method("ar" if window == 1 else f"exact:window={window}")
         decoder = method.decoder(
-            Setup(pipe.network, self.layout, pipe.model.defaults, batch, length)
+            Setup(pipe.loaded_model, self.layout, pipe.model.defaults, batch, length)
         )
         cache = decoder.engine.cache.tensor
         cache.copy_(torch.randn(cache.shape[-2:], generator=torch.Generator().manual_seed(0)))

@@ -46,14 +46,14 @@ class Roofline:
         return max(read / self.bandwidth, operations / self.arithmetic)
 
 
-def measure_roofline(network: LoadedModel, budget: float) -> Roofline:
+def measure_roofline(loaded_model: LoadedModel, budget: float) -> Roofline:
     """Each limit is the best single run of torch's code or of our own, so steps stay above it."""
-    device, precision = network.device, network.precision
+    device, precision = loaded_model.device, loaded_model.precision
 
     def rate(amount: float, work: Callable[[], object]) -> float:
         return amount / min(seconds_in_turns([work], device, budget)[0])
 
-    size = min(STREAM_BYTES, int(network.model.core.parameters * WEIGHT_BYTES[precision]))
+    size = min(STREAM_BYTES, int(loaded_model.model.core.parameters * WEIGHT_BYTES[precision]))
     size = size if device.type == "cpu" else STREAM_BYTES  # a small launch would measure latency
     bandwidth = rate(size, torch.ones(size // 4, device=device).sum)
     kernel = load_kernel() if device.type == "cpu" and precision not in DTYPES else None

@@ -64,8 +64,8 @@ def rehearse(
 ) -> Iterator[tuple[str, list[Tensor]]]:
     """Each operation's name and results, as a tree of drafts is verified on made-up logits."""
     lanes, tree = len(SAMPLINGS), Tree(PATHS, device)
-    network = LoadedModel(_Tables(vocab), device, "fp32", "torch")
-    engine = Engine(Setup(network, LAYOUT, SAMPLINGS[0], lanes, 2), tree.size)
+    loaded_model = LoadedModel(_Tables(vocab), device, "fp32", "torch")
+    engine = Engine(Setup(loaded_model, LAYOUT, SAMPLINGS[0], lanes, 2), tree.size)
     engine.prompts.visible[..., 1:] = True
     tokens, settled = (tree.nodes.new_zeros(lanes, LAYOUT.length + 1) for _ in range(2))
     steps, processed = tokens.new_ones(lanes), tokens.new_zeros(lanes)
