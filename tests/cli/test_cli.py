@@ -150,7 +150,7 @@ def test_mistakes_exit_2_and_write_nothing(vargen, arguments, message):
     ("text", "message"),
     [
         (None, "no vargen settings"),
-        ('{"format_version": 3}', "Upgrade vargen"),
+        ('{"format_version": 99}', "Upgrade vargen"),
         ('{"format_version": 1, "model": 3}', "setting model"),
     ],
 )

@@ -11,6 +11,7 @@ from triton_kit import DEVICE, MARKS, ON_CARD, slow
 from vargen import VargenPipeline
 from vargen.engine.backends.operations import REFERENCE, Drafts
 from vargen.engine.backends.operations import Tested as Open
+from vargen.engine.backends.triton import arguments as arguments_module
 from vargen.engine.backends.triton import operations as module
 from vargen.engine.backends.triton.check import KernelFault, check_operations
 from vargen.engine.feed import Feed
@@ -115,10 +116,10 @@ def test_the_self_check_passes_at_real_sizes(vocab):
 
 
 def test_the_self_check_names_a_wrong_operation(monkeypatch):
-    def launch(kernel, grid, real=module.launch, **arguments):
+    def launch(kernel, grid, real=arguments_module.launch, **arguments):
         real(kernel, grid, **arguments | ({"siblings": 1} if "parents" in arguments else {}))
 
-    monkeypatch.setattr(module, "launch", launch)
+    monkeypatch.setattr(arguments_module, "launch", launch)
     with pytest.raises(KernelFault, match="operation lay_out"):
         check_operations(DEVICE, 13)
 

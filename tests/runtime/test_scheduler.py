@@ -113,7 +113,7 @@ def test_an_unlike_request_joins_at_once():
         ({"top_p": 7}, "top_p must be"),
         ({"prompt": ["a", "b"]}, "one image"),
         ({"method": "ar"}, r"Scheduler\(...\)"),
-        ({"num_inference_steps": 20}, "Use method="),
+        ({"num_inference_steps": 20}, "follow from the image"),
         ({"tempreature": 1}, "Did you mean temperature"),
         ({"prompt": " "}, "is empty"),
     ],

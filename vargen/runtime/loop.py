@@ -303,8 +303,8 @@ class Loop:
         if not self.idle.cache_bytes:
             warnings.warn(
                 f"{setup.loaded_model.device} ran out of memory with a batch of "
-                f"{setup.batch_size}. "
-                f"Going on with {setup.batch_size // 2}; set batch_size to start there.",
+                f"{setup.batch_size}. Going on with {setup.batch_size // 2}; set batch_size to "
+                "start there.",
                 VargenWarning,
                 stacklevel=2,
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any
 
@@ -40,12 +39,13 @@ class OwnDrafter(LearnedDrafter):
     @lazy
     def module(self) -> Any:
         """For tensor code. Its products are the back end's."""
-        module = copy.deepcopy(self.weights).requires_grad_(False)
+        with torch.device("meta"):
+            module = type(self.weights)(self.weights.config)  # type: ignore[arg-type]
         for name, layer in self.weights.named_modules():
             if isinstance(layer, torch.nn.Linear):
                 module.set_submodule(name, self.backend.linear(layer.weight.detach()))
-        for table in module.parameters(recurse=False):
-            table.data = self.placed(table.data)
+        for name, table in self.weights.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(self.placed(table), requires_grad=False))
         return module
 
 
