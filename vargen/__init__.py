@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from vargen.pipeline import VargenPipeline
     from vargen.scheduler import Scheduler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "RequestError",
     "Scheduler",
