@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -101,3 +102,30 @@ def test_only_subjects_that_the_captions_leave_out_are_rehearsed():
     assert len(many) == MAX_DRAWINGS
     named = {term for text in many for term in mini.vocabulary.read(text).terms}
     assert named >= set(mini.config.terms.groups["background"].terms)
+
+
+@pytest.mark.parametrize(
+    ("caption", "words"),
+    [("photos of bruno", ["bruno", "photos"]), ("dog", ["dog"]), ("dogs on blue", ["dogs"])],
+)
+def test_a_synonym_or_a_plural_hint_is_learnt_as_a_new_word(tmp_path, caption, words):
+    known = load_model("mini").config.terms
+    terms = extend_terms(tmp_path, [caption], known, "mini")
+    read = Vocabulary("", terms).read
+    assert terms.words == words
+    assert set(read(caption).terms) - {"blue background"} == set(words)
+    assert read(words[-1].removesuffix("s")).terms == words[-1:]
+    assert read("hot dog").terms == ["hot dog"]
+
+
+def test_a_synonym_stays_inside_its_term_and_with_the_parents_groups(tmp_path):
+    known = load_model("mini").config.terms
+    assert extend_terms(tmp_path, ["hot dog", "red apples"], known, "mini") == known
+    groups = asdict(known)["groups"]
+    (tmp_path / "terms.json").write_text(json.dumps({"format_version": 1, "groups": groups}))
+    assert extend_terms(tmp_path, ["dog", "photos"], known, "mini") == known
+
+
+def test_a_new_word_is_a_prompt_though_its_captions_name_a_subject(tmp_path):
+    terms = extend_terms(tmp_path, ["bruno and fox"], load_model("mini").config.terms, "mini")
+    assert terms.names.index("bruno") in Vocabulary("", terms).encode("bruno")

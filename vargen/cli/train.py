@@ -170,7 +170,7 @@ def _introduce(run: TrainingRun, data: Path, parent: MiniModel | None) -> None:
         say(f"  {path.relative_to(data)}: {quoted(caption, 100)}")
     if run.new_words:
         say(f"New words: {some(run.new_words, 10)}.")
-    if parent is not None:  # a pet's name may be a synonym of one, as "rex" is for mini
+    if parent is not None:  # a pet's name may be one of its terms
         read, known = Vocabulary("", run.terms).read, set(parent.config.terms.names)
         if retrained := sorted(known & {term for text in first for term in read(text).terms}):
             say(f"Terms of the parent that it retrains: {some(retrained, 10)}.")

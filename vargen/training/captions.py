@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -82,12 +83,13 @@ def extend_terms(folder: Path, captions: list[str], known: Terms, parent: str) -
             f"--from keeps the groups of {parent}, and those of {path} differ. Remove them from "
             "that file, or omit --from."
         )
+    if not own.groups:  # captions that come with the parent's groups were written for them
+        known = _without_other_names(known, set(captions))
     named = Vocabulary("", known).named
     listed = [word for word in own.words if tuple(split_words(word)) not in named]
     ignored = list(dict.fromkeys(known.ignored + own.ignored))
     terms = replace(known, words=known.words + listed, ignored=ignored)
     # A word that the parent has only as a hint, or inside a phrase, is new too.
-    # Captions that come with the parent's groups were written for its hints.
     written = set() if own.groups else {word for text in captions for word in split_words(text)}
     terms = replace(terms, groups=_without_hints(known, written))
     vocabulary = Vocabulary("", terms)
@@ -97,21 +99,33 @@ def extend_terms(folder: Path, captions: list[str], known: Terms, parent: str) -
     terms = replace(terms, groups=_without_hints(known, set(terms.words[len(known.words) :])))
     if terms.names == known.names:
         return terms
-    # A new word may be the subject, so a group that some caption does without is optional.
-    vocabulary = Vocabulary("", terms)
-    chosen = [set(vocabulary.read(text).terms) for text in set(captions)]
-    groups = {
-        name: replace(group, required=group.required and all(x & {*group.terms} for x in chosen))
-        for name, group in terms.groups.items()
-    }
+    # A new word may be the subject, and must then be a prompt by itself.
+    groups = {name: replace(group, required=False) for name, group in terms.groups.items()}
     return replace(terms, groups=groups)
+
+
+def _without_other_names(terms: Terms, captions: set[str]) -> Terms:
+    """Less the one-word synonyms and hints that the captions use: "dog" is no hot dog."""
+    cut = Vocabulary("", terms).cut
+    used = {phrase for text in captions for phrase in cut(text) if len(phrase) == 1}
+    used -= {tuple(split_words(term)) for term in terms.names}
+    groups = _filtered(terms, lambda _, words: tuple(words) not in used)
+    if groups == terms.groups:
+        return terms
+    # A word may now fall to another one, in the singular or the plural.
+    return _without_other_names(replace(terms, groups=groups), captions)
 
 
 def _without_hints(terms: Terms, words: set[str]) -> dict[str, Group]:
     """The groups, less the hints that hold one of these words."""
+    return _filtered(terms, lambda kind, held: kind != "hints" or words.isdisjoint(held))
+
+
+def _filtered(terms: Terms, keeps: Callable[[str, list[str]], bool]) -> dict[str, Group]:
+    """The groups, with the synonyms and hints that `keeps` accepts by their kind and words."""
 
     def kept(kind: str, texts: list[str]) -> list[str]:
-        return [text for text in texts if kind != "hints" or words.isdisjoint(split_words(text))]
+        return [text for text in texts if keeps(kind, split_words(text))]
 
     groups = {}
     for name, group in terms.groups.items():

@@ -163,9 +163,7 @@ class Vocabulary:
 
     def read(self, text: str) -> Reading:
         """Of each group, the first term named wins, or else the one with most hints."""
-        phrases = [
-            p for p in dict.fromkeys(self._phrases(text)) if p in self.named or self._says(p)
-        ]
+        phrases = [p for p in dict.fromkeys(self.cut(text)) if p in self.named or self._says(p)]
         named = [self.named[phrase] for phrase in phrases if phrase in self.named]
         votes = Counter(term for phrase in phrases for term in self.hinted.get(phrase, ()))
         ranked = named + sorted(votes, key=lambda term: (-votes[term], self.ids[term]))
@@ -238,7 +236,7 @@ class Vocabulary:
     def _says(self, phrase: Phrase) -> bool:
         return not self.ignored.issuperset(phrase)
 
-    def _phrases(self, text: str) -> Iterator[Phrase]:
+    def cut(self, text: str) -> Iterator[Phrase]:
         """Cut a text into the longest known phrases, whose last word may be singular or plural."""
         words, start = self._split(text), 0
         while start < len(words):
