@@ -8,7 +8,15 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from vargen.data.records import Caption, MissingColumnError, column_name, locate, matches
+from vargen.data.records import (
+    FILE_COLUMNS,
+    ID_COLUMNS,
+    Caption,
+    MissingColumnError,
+    column_name,
+    locate,
+    matches,
+)
 from vargen.utils.errors import VargenError, quoted
 
 DELIMITERS = "\t,;|"
@@ -45,8 +53,7 @@ def table_captions(text: str, wanted: Sequence[str], name: object) -> Iterator[C
     delimiter = header.delimiter if len(names) > 1 else _NONE
     for row in _rows(lines, header.end, delimiter):
         place = f"{name}, line {row.start + 1}"
-        # Files that were joined end to end repeat a header's names. "text" is a category too.
-        if matches(row.cells, wanted) and {*map(column_name, row.cells)} & {*names} - {"", "text"}:
+        if _heads_again(row, names, column, wanted, place):
             column, names = locate(row.cells, wanted, place), list(map(column_name, row.cells))
             continue
         if len(names) > 1 and _REMARK.match(lines[row.start]) and _is_remark(row):
@@ -65,6 +72,27 @@ def table_captions(text: str, wanted: Sequence[str], name: object) -> Iterator[C
         cells = {at: cell.strip() for at, cell in enumerate(row.cells[: len(names)])}
         prompt = cells.pop(column, "")
         yield Caption(prompt, {names[at]: cell for at, cell in cells.items()}, place)
+
+
+def _heads_again(
+    row: Row, names: list[str], column: int, wanted: Sequence[str], place: str
+) -> bool:
+    """Whether a row is the header of another table, in files that were joined end to end."""
+    cells, found = list(map(column_name, row.cells)), matches(row.cells, wanted)
+    # "text" is a category too.
+    shared = {at for at, cell in enumerate(cells) if cell in names and cell not in ("", "text")}
+    if not (found and shared):
+        return False
+    others = {cell for at, cell in enumerate(cells[: row.width]) if at not in found}
+    if {*names} <= {*cells} or (others and others <= {*names, *FILE_COLUMNS, *ID_COLUMNS}):
+        return True
+    if shared == {column}:  # a prompt that is the name of its column
+        return False
+    raise VargenError(
+        f"{place} may be a row or another header: {quoted(row.delimiter.join(row.cells))}. If it "
+        "is a header, give both tables the same columns. If it is a row, change the cell that "
+        "repeats a column's name."
+    )
 
 
 def _is_remark(row: Row) -> bool:

@@ -91,7 +91,6 @@ def test_rows_without_an_image_id_are_not_merged(read):
 @pytest.mark.parametrize(
     "text",
     [
-        "id,prompt\n1,cat\nprompt,category\ndog,animals\n",
         "prompt,category\ncat,animals\nid,prompt\n2,dog\n",
         "file_name,text\na.png,cat\nfile_name,caption\nb.png,dog\n",
         "type,text\nprompt,cat\ncaption,dog\n",
@@ -202,3 +201,32 @@ def test_a_table_that_ends_within_quotes_is_refused(read, text):
 def test_a_list_is_read_line_by_line_whatever_the_lines_hold(read):
     lines = ["Here are prompts:", "1. a cat", '"a dog, sitting"', "a fox --w 512", "# owls"]
     assert read("\n".join(lines), "p.txt") == lines
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,prompt\n1,prompt\n2,dog\n",
+        "id,prompt\n,prompt\n2,dog\n",
+        "prompt,kind\nprompt,text\ndog,pet\n",
+        "prompt,seed\nprompt,\ndog,7\n",
+        ",prompt\n0,prompt\n,prompt\n0,dog\n",
+    ],
+)
+def test_a_prompt_may_be_the_name_of_its_column(read, text):
+    assert read(text) == ["prompt", "dog"]
+
+
+def test_the_rows_after_such_a_prompt_keep_their_columns(tmp_path):
+    (tmp_path / "p.csv").write_text("file_name,caption\na.png,caption\nb.png,dog\n")
+    found = [(one.names["file_name"], one.prompt) for one in read_captions(tmp_path / "p.csv")]
+    assert found == [("a.png", "caption"), ("b.png", "dog")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["id,prompt\n1,cat\nprompt,category\ndog,animals\n", "prompt,kind\ncat,a\nowl,prompt\ndog,b\n"],
+)
+def test_a_row_that_may_be_a_header_or_a_prompt_is_refused(read, text):
+    with pytest.raises(VargenError, match="line 3 may be a row or another header"):
+        read(text)
