@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 import typer
+from family_kit import save_small_vq
+from huggingface_hub.constants import HF_HUB_CACHE
+from lm_kit import make_lm, open_lm
 from PIL import Image
 from server_kit import KEY, eventually, opened, same, server_process, server_thread
 
@@ -159,3 +162,20 @@ def test_the_manuals_replica_takes_a_gpu_or_does_not_start(vargen):
     options = words[words.index("vargen") + 1 :]
     options[options.index("--model") + 1] = "mini"
     assert "cuda" in vargen("serve", "--port", 0, *options, status=2).err.lower()
+
+
+@pytest.mark.parametrize("key", ["ours", "{folder}", "{folder}/", "from_transformers({folder})"])
+def test_a_language_models_paths_are_hidden(tmp_path, key):
+    make_lm().save_pretrained(folder := tmp_path / "lm")
+    vq = save_small_vq(tmp_path / "vq.pt", codes=64, levels=2)
+    pipe = open_lm(folder, tokenizer=vq, unconditional=None)
+    with server_thread({key.format(folder=folder): pipe}) as server:
+        drawn = server.http.post(GENERATE, json={"prompt": "fox"})
+        refused = server.http.post(GENERATE, json={"prompt": "fox", "guidance_scale": 3})
+        stored = opened(drawn.json()["data"][0]["b64_json"]).info["vargen"]
+        # A tokenizer's encoder is read, and may be found wanting, only at the first edit.
+        late = server.service.names.text(f"{vq} or {HF_HUB_CACHE}/vq.pt holds no encoder")
+        said = drawn.text + refused.text + server.http.get("/v1/models").text + stored + late
+    assert "no unconditional prompt" in refused.text
+    assert str(tmp_path) not in said and HF_HUB_CACHE not in said
+    assert json.loads(stored)["model"].startswith("from_transformers(./")

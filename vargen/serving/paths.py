@@ -6,13 +6,18 @@ import os
 import re
 from dataclasses import replace
 
+from huggingface_hub import constants
+
 from vargen.acceleration import Method, parse_method
+from vargen.models.base import Model
 from vargen.models.catalog import find_entry
+from vargen.models.causal_lm.model import CausalLM
 from vargen.models.drafters.catalog import find_drafter
 from vargen.png import Settings
 from vargen.utils.files import user_path
 
 PATH_SETTINGS = ("model", "tokenizer", "text_encoder", "classes", "lora")
+_DESCRIBED = re.compile(r"from_transformers\((.+)\)", re.DOTALL)  # such a model's name
 
 
 class PublicNames:
@@ -29,18 +34,32 @@ class PublicNames:
 
     def add(self, source: object, name: str | None = None) -> None:
         """Hide `source` if it is a path: behind `name`, or else its own last part."""
+        source = os.fspath(source) if isinstance(source, os.PathLike) else source
         if not (self._hides and isinstance(source, str)) or source in self._names:
             return
-        path = user_path(source)
-        if find_entry(source) or find_drafter(source) or not os.path.exists(path):  # noqa: PTH110
+        if name == source or (name and user_path(name).is_absolute()):
+            name = None
+        if described := _DESCRIBED.fullmatch(source):
+            self.add(described[1], name)
+            self._names[source] = f"from_transformers({self.public(described[1])})"
             return
-        public = first = f"./{path.resolve().name if name in (None, source) else name}"
+        path = user_path(source)
+        is_path = path.is_absolute() or os.path.exists(path)  # noqa: PTH110
+        if find_entry(source) or find_drafter(source) or not is_path:
+            return
+        public = first = f"./{name or path.resolve().name}"
         while public in self._names.values():
             public = f"{first}-{len(self._names) + 1}" if public == first else f"{public}+"
         self._names[source] = public
         # A bare name is no secret, and could be any word of a message.
         known = {source, str(path), str(path.absolute()), str(path.resolve())}
         self._spellings |= {one: public for one in known if os.sep in one}
+
+    def add_parts(self, model: Model) -> None:
+        """Hide the places of the files that a model may first read, and refuse, in a request."""
+        self.add(model.access.cache_dir or constants.HF_HUB_CACHE)
+        if isinstance(model, CausalLM):
+            self.add(model.description.tokenizer)
 
     def public(self, source: str) -> str:
         """What clients call it."""

@@ -16,6 +16,7 @@ from vargen.runtime.requests import check_drafter
 from vargen.serving.limits import Limits
 from vargen.serving.paths import PATH_SETTINGS, PublicNames
 from vargen.utils.errors import VargenError, quoted
+from vargen.utils.files import user_path
 from vargen.utils.sampling import check_number
 
 
@@ -52,6 +53,8 @@ class ServedModel:
         for method in self.methods:
             for key, value in method.given.items():
                 names.add(value if method.accepted[key].values == "text" else None)
+        if user_path(name).is_absolute():  # it may spell the model's path in another way
+            names.add(name)
         self.name = name if names.public(name) == name else names.public(name).removeprefix("./")
         self.size = model.grid[1] * model.scale, model.grid[0] * model.scale
         self.drafters = bundled_drafters(model)

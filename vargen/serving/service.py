@@ -54,6 +54,8 @@ class Service:
             name: ServedModel(name, pipe, parsed, others, limits, self.names)
             for name, pipe in pipelines.items()
         }
+        for pipe in pipelines.values():  # last, so that they take no model's name
+            self.names.add_parts(pipe.model)
         self.models = {served.name: served for served in self._as_given.values()}
         if len(self.models) < len(pipelines):
             raise VargenError("Two models would share a name. Give each a --served-model-name.")
