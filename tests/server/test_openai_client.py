@@ -126,6 +126,23 @@ def test_an_edit_keeps_the_upload_unless_told_otherwise(server, mini, vargen):
     assert same(reply.data[0].b64_json, plain) and "cropped" in reply.warnings[0]
 
 
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_size_may_crop_the_upload_but_not_its_mask(server, turned):
+    order = slice(None, None, -1 if turned else 1)
+    image = png(Image.new("RGB", (300, 200)[order]))
+
+    def edit(end, size):
+        box = ",".join(map(str, (*(51, 20)[order], *(end, 60)[order])))
+        fields = {"image": image, "size": size, "extra_body": {"mask_box": box}}
+        return server.client.images.edit(prompt="fox", **fields)
+
+    assert "is cropped around the mask and sent at 100x100" in edit(251, "100x100").warnings[-1]
+    with pytest.raises(openai.BadRequestError, match=r"200x200 pixels.*201.*Use auto") as refusal:
+        edit(252, "100x100")
+    assert refusal.value.param == "size"
+    assert "cropped" not in edit(252, "{}x{}".format(*(150, 100)[order])).warnings[-1]
+
+
 def test_an_images_own_transparency_is_its_mask(server, mini):
     image = mini("red apple", seed=0).images[0].convert("RGBA")
     image.paste((0, 0, 0, 0), (0, 32, 64, 64))

@@ -55,7 +55,7 @@ class Edit:
 
     def view(self) -> tuple[Image.Image, Image.Image]:
         """The RGB image and the mask that the model gets."""
-        if not same_proportions(seen := _size_of(self.seen), self.size):
+        if not same_proportions(seen := size_of(self.seen), self.size):
             warn(
                 "The mask spans more than the model's proportions can cover, so the model sees "
                 "{}x{} pixels squeezed into {}x{}, and what it draws is stretched. For true "
@@ -66,10 +66,10 @@ class Edit:
 
     def paste(self, drawn: Image.Image) -> Image.Image:
         """The original in RGB, with `drawn` where the mask is. No other pixel changes."""
-        zoom = np.divide(drawn.size, _size_of(self.seen))
+        zoom = np.divide(drawn.size, size_of(self.seen))
         corners = (np.reshape(self.marked, (2, 2)) - self.seen[:2]) * zoom
         source = tuple(corners.clip(0, drawn.size).flatten().tolist())
-        patch = drawn.resize(_size_of(self.marked), Image.Resampling.LANCZOS, source)
+        patch = drawn.resize(size_of(self.marked), Image.Resampling.LANCZOS, source)
         result = read_image(self.original).copy()
         result.paste(patch, self.marked, self._opacity())
         # Without its profile, a phone's photograph would show in other colours.
@@ -79,14 +79,14 @@ class Edit:
 
     def _opacity(self) -> Image.Image:
         """Over `marked`. It rises over half a cell from the mask's edge inwards."""
-        seam = self._cell * _size_of(self.seen)[0] / self.size[0] / 2
+        seam = self._cell * size_of(self.seen)[0] / self.size[0] / 2
         step = max(round(seam / SEAM_STEPS), 1)
         # With a margin, but none at the image's border: there is nothing there to blend into.
         left, top = (max(edge - step, 0) for edge in self.marked[:2])
         right, bottom = np.minimum(np.add(self.marked[2:], 2 * step), self.mask.size).tolist()
         coarse = _ramp(self.mask.crop((left, top, right, bottom)).reduce(step), round(seam / step))
         source = tuple(((np.subtract(self.marked, (left, top) * 2)) / step).tolist())
-        opacity = coarse.resize(_size_of(self.marked), Image.Resampling.BILINEAR, source)
+        opacity = coarse.resize(size_of(self.marked), Image.Resampling.BILINEAR, source)
         if self.original.mode == "RGBA":  # what was erased must not shine through as white
             erased = ImageOps.invert(self.original.getchannel("A").crop(self.marked))
             opacity = ImageChops.lighter(opacity, _marks(erased))
@@ -149,5 +149,6 @@ def _marks(mask: Image.Image) -> Image.Image:
     return mask.point(lambda level: 255 * (level > 0))
 
 
-def _size_of(box: Box) -> Size:
+def size_of(box: Box) -> Size:
+    """The width and height of a box."""
     return box[2] - box[0], box[3] - box[1]

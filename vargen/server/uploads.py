@@ -9,7 +9,14 @@ from PIL import Image
 
 from vargen.data.images import decode_image
 from vargen.kernels.cpu.binding import release_threads
-from vargen.models.edits import Edit, Size, centre_view, check_proportions
+from vargen.models.edits import (
+    Edit,
+    Size,
+    centre_view,
+    check_proportions,
+    same_proportions,
+    size_of,
+)
 from vargen.models.masks import box_mask, has_holes, read_box, read_mask
 from vargen.png import Settings
 from vargen.server.schemas import Edit as Fields
@@ -43,12 +50,14 @@ class Uploaded:
                 if given.pastes:
                     size = image.size if given.size == "auto" else size
                     self._check_size(size, image)
-                    seen = self._edit(image).view()
+                    _check_crop(edit := self._edit(image), size)
+                    seen = edit.view()
                 else:
                     seen = centre_view(image, self._marks(image), request.size)
                 options |= {"image": seen[0], "mask_image": seen[1], "mask_mode": "holes"}
         if given.pastes and size != image.size:
-            notes.append("The image of {}x{} is sent at {}x{}.".format(*image.size, *size))
+            crop = "" if same_proportions(image.size, size) else "cropped around the mask and "
+            notes.append("The image of {}x{} is {}sent at {}x{}.".format(*image.size, crop, *size))
         return replace(request, options=request.options | options, notes=tuple(notes)), size
 
     def pasted(
@@ -103,3 +112,15 @@ class Uploaded:
             marks = read_mask(source, "holes", "mask", max_pixels=self._max_pixels)
             check_proportions(image, marks)
         return marks
+
+
+def _check_crop(edit: Edit, size: Size) -> None:
+    """Refuse a size whose proportions would cut off some of what is redrawn."""
+    kept, marked = size_of(edit.window(size)), size_of(edit.marked)
+    if marked[0] > kept[0] or marked[1] > kept[1]:
+        raise InvalidField(
+            "size",
+            "The size {}x{} crops the image to {}x{} pixels, which cuts off part of the {}x{} that "
+            "the mask marks. Use auto, a size with the proportions of {}x{}, or a smaller "
+            "mask.".format(*size, *kept, *marked, *edit.original.size),
+        )
