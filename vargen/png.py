@@ -105,6 +105,11 @@ def encode_image(
 ) -> bytes:
     """A file's bytes in one of `FORMATS`, with the settings inside. `options` are Pillow's."""
     options = dict[str, Any](format=format, quality=95, lossless=True) | options
+    if image.mode == "RGBA":
+        from vargen.data.images import on_white
+
+        options["exact"] = True  # or WebP drops the colour of clear pixels
+        image = on_white(image) if options["format"] == "JPEG" else image
     if profile := image.info.get("icc_profile"):  # Pillow passes it on by itself only to PNG
         options.setdefault("icc_profile", profile)
     if settings is not None:

@@ -66,6 +66,36 @@ def test_an_erased_part_leaves_no_white_rim():
     assert pasted.crop(box).getcolors() == [(128 * 128, (255, 0, 0))]
 
 
+def sticker():
+    image = noise(96, 96)
+    image.putalpha(Image.linear_gradient("L").rotate(90).resize(image.size).point(lambda x: x - 9))
+    return image
+
+
+def test_transparency_outside_the_mask_stays(mini):
+    options = {"seed": 1, "image": (image := sticker()), "mask_box": (0, 48, 96, 96)}
+    (edited,) = mini("fox", **options).images
+    assert np.array_equal(np.asarray(edited)[:48], np.asarray(image)[:48])
+    assert (np.asarray(edited)[48:, :, 3] == 255).all()
+    (array,) = mini("fox", output_type="np", **options).images
+    assert np.array_equal((array * 255).round(), read_image(edited))
+    best = mini("fox", best_of=2, scorer=lambda all, _: [len(x.mode) for x in all], **options)
+    assert best.scores == [len("RGB")] and best.images[0].mode == "RGBA"
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp", "a.jpg"])
+def test_transparency_is_saved_and_redrawn(vargen, name):
+    (image := sticker()).save("in.png")
+    edit = ("--image", "in.png", "--mask-box", "0,48,96,96")
+    vargen("generate", "fox", *edit, "-o", name)
+    saved = np.asarray(Image.open(name))[:48]
+    if name == "a.jpg":
+        assert saved[:32, :2].min() > 240  # where it was clear
+    else:
+        assert np.array_equal(saved, np.asarray(image)[:48])
+    assert "Warning" not in vargen("generate", "--from", name, *edit, "-o", "b.png").err
+
+
 def test_a_call_pastes_into_each_original(mini):
     photos, box = [noise(300, 200), noise(120, 256)], (20, 150, 100, 200)
     options = {"seed": 1, "image": photos, "mask_box": box}

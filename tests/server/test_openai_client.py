@@ -143,6 +143,20 @@ def test_a_size_may_crop_the_upload_but_not_its_mask(server, turned):
     assert "cropped" not in edit(252, "{}x{}".format(*(150, 100)[order])).warnings[-1]
 
 
+def test_an_uploads_transparency_outside_the_mask_stays(server):
+    image = Image.new("RGBA", (96, 64), (10, 20, 30, 51))
+    edit = {"prompt": "fox", "image": png(image), "extra_body": {"mask_box": "0,32,32,64"}}
+    for fields, background, colour in (
+        ({}, "transparent", (10, 20, 30, 51)),
+        ({"size": "64x64"}, "transparent", (10, 20, 30, 51)),
+        ({"background": "opaque"}, "opaque", (206, 208, 210)),
+        ({"output_format": "jpeg"}, "opaque", (206, 208, 210)),
+    ):
+        reply = server.client.images.edit(**edit, **fields)
+        assert reply.background == background
+        assert opened(reply.data[0].b64_json).getpixel((60, 0)) == pytest.approx(colour, abs=1)
+
+
 def test_an_images_own_transparency_is_its_mask(server, mini):
     image = mini("red apple", seed=0).images[0].convert("RGBA")
     image.paste((0, 0, 0, 0), (0, 32, 64, 64))

@@ -149,7 +149,7 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
     """Warn if the settings of `path` gave another picture: names do not pin what files hold."""
     from PIL import ImageChops
 
-    from vargen.data.images import read_image
+    from vargen.data.images import on_white, read_image
     from vargen.png import read_settings
     from vargen.video import last_frames
 
@@ -168,7 +168,7 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
         old = last_frames(path, 1)[0] if isinstance(drawn, list) else read_image(path)
     except VargenError:
         return  # a cut-off file can still hold its settings, and drawing it again is the repair
-    old, new = (x.convert("RGB").reduce(BLOCK) for x in (old, new))
+    old, new = (on_white(x).reduce(BLOCK) for x in (old, new))
     if old.size != new.size or max(ImageChops.difference(old, new).tobytes()) > TOLERANCE:
         say(
             f"Warning: the settings of {path} now draw another picture. Either it was edited, "

@@ -33,7 +33,11 @@ def read_image(
         name: What an error calls it; by default its path.
         max_pixels: A larger image is refused before it is decoded.
     """
-    image = decode_image(source, name, max_pixels=max_pixels)
+    return on_white(decode_image(source, name, max_pixels=max_pixels))
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """An RGB or RGBA image in RGB."""
     if image.mode == "RGBA":
         flat = Image.new("RGBA", image.size, "white")
         flat.alpha_composite(image)

@@ -64,13 +64,20 @@ class Edit:
         image = read_image(self.original).resize(self.size, Image.Resampling.BICUBIC, self.seen)
         return image, _marks(self.mask.resize(self.size, Image.Resampling.BOX, self.seen))
 
+    @property
+    def transparent(self) -> bool:
+        """Whether the original has any transparency outside the mask."""
+        if self.original.mode != "RGBA":
+            return False
+        return bool((np.asarray(self.original.getchannel("A")) | np.asarray(self.mask)).min() < 255)
+
     def paste(self, drawn: Image.Image) -> Image.Image:
-        """The original in RGB, with `drawn` where the mask is. No other pixel changes."""
+        """The original, in RGB unless `transparent`, with `drawn` in the mask and nowhere else."""
         zoom = np.divide(drawn.size, size_of(self.seen))
         corners = (np.reshape(self.marked, (2, 2)) - self.seen[:2]) * zoom
         source = tuple(corners.clip(0, drawn.size).flatten().tolist())
         patch = drawn.resize(size_of(self.marked), Image.Resampling.LANCZOS, source)
-        result = read_image(self.original).copy()
+        result = self.original.convert("RGBA" if self.transparent else "RGB")
         result.paste(patch, self.marked, self._opacity())
         # Without its profile, a phone's photograph would show in other colours.
         profile = result.info.get("icc_profile") or b""

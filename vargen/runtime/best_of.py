@@ -10,6 +10,7 @@ from typing import Any
 
 from PIL import Image
 
+from vargen.data.images import on_white
 from vargen.engine.loaded_model import LoadedModel, PerModel
 from vargen.engine.teacher import check_has_probabilities
 from vargen.runtime.call import Call
@@ -66,7 +67,7 @@ class BestOfN:
         if self.scorer is None:
             given: Any = [call.logprobs(one.index, one.tokens).mean() for one in candidates]
         else:
-            images = [call.pixels(one.index, one.tokens, "pil") for one in candidates]
+            images = [on_white(call.pixels(one.index, one.tokens, "pil")) for one in candidates]
             given = self.scorer(images, [call.text(candidates[0].index)] * len(images))
         try:
             scores = [float(score) for score in given]

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vargen.data.images import on_white
 from vargen.png import Settings
 from vargen.runtime.progress import Stats
 from vargen.utils.errors import unknown
@@ -103,10 +104,10 @@ def convert_pixels(pixels: Tensor, output_type: str, truncate: bool) -> Any:
 
 
 def convert_image(image: Image.Image, output_type: str) -> Any:
-    """An RGB image as `Generated.image`."""
+    """An image as `Generated.image`. Arrays have three channels, so that they can be stacked."""
     if output_type == "pil":
         return image
-    unit = np.asarray(image, dtype=np.float32) / 255
+    unit = np.asarray(on_white(image), dtype=np.float32) / 255
     return unit if output_type == "np" else torch.from_numpy(unit).permute(2, 0, 1)
 
 

@@ -165,7 +165,7 @@ class Reply(Response):
             "model": self._request.model,
             "method": self._method,
             "output_format": self._given.output_format,
-            "background": "opaque",
+            "background": "transparent" if self._upload and self._upload.transparent else "opaque",
             "size": "{}x{}".format(*self._size),
             "native_size": "{}x{}".format(*self._request.size),
             "warnings": list(map(self._service.names.text, self._pending.notes)),

@@ -34,7 +34,9 @@ class Generation(BaseModel):
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100, description="The quality of JPEG and WebP.")
     stream: bool = False
-    background: Literal["auto", "opaque", "transparent"] = Field("auto", description="No alpha.")
+    background: Literal["auto", "opaque", "transparent"] = Field(
+        "auto", description="opaque: an edit's transparency becomes white."
+    )
     store: bool = Field(False, description="It must be false: the server stores nothing.")
     partial_images: int = Field(0, ge=0, le=3, description="Previews of each image in a stream.")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from vargen.data.images import decode_image
+from vargen.data.images import decode_image, on_white
 from vargen.kernels.cpu.binding import release_threads
 from vargen.models.edits import (
     Edit,
@@ -36,6 +36,7 @@ class Uploaded:
     def __init__(self, limits: Limits, given: Fields, image: bytes, mask: bytes | None) -> None:
         self.given, self.image, self.mask, self.limits = given, image, mask, limits
         self._max_pixels = limits.max_pixels or UPLOAD_PIXELS
+        self.transparent = False  # whether the reply is
 
     def prepare(self, request: ImageRequest, size: Size) -> tuple[ImageRequest, Size]:
         """The request with its image and mask, and the size that is sent."""
@@ -52,6 +53,8 @@ class Uploaded:
                     self._check_size(size, image)
                     _check_crop(edit := self._edit(image), size)
                     seen = edit.view()
+                    opaque = given.background == "opaque" or given.output_format == "jpeg"
+                    self.transparent = edit.transparent and not opaque
                 else:
                     seen = centre_view(image, self._marks(image), request.size)
                 options |= {"image": seen[0], "mask_image": seen[1], "mask_mode": "holes"}
@@ -67,9 +70,10 @@ class Uploaded:
         edit = self._edit(self._image())
         box = None if self.given.mask_box is None else read_box(self.given.mask_box)
         settings = settings and replace(settings, keep_original=True, mask_box=box)
-        pasted = edit.paste(drawn)
+        pasted = edit.paste(drawn).crop(edit.window(size))
+        pasted = pasted if self.transparent else on_white(pasted)
         release_threads()  # those that softened the seam
-        return pasted.resize(size, Image.Resampling.LANCZOS, edit.window(size)), settings
+        return pasted.resize(size, Image.Resampling.LANCZOS), settings
 
     def _check_size(self, size: Size, image: Image.Image) -> None:
         """A reply has no more pixels than the largest one of a generation."""
