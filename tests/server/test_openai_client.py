@@ -11,7 +11,7 @@ import pytest
 from PIL import ExifTags, Image
 from server_kit import KEY, metric, opened, png, same, server_process
 
-from vargen.png import read_settings
+from vargen.png import read_settings, save_image
 
 pytestmark = pytest.mark.slow
 AUTH = {"Authorization": f"Bearer {KEY}"}
@@ -155,6 +155,31 @@ def test_an_uploads_transparency_outside_the_mask_stays(server):
         reply = server.client.images.edit(**edit, **fields)
         assert reply.background == background
         assert opened(reply.data[0].b64_json).getpixel((60, 0)) == pytest.approx(colour, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("size", "keep"),
+    [("256x256", None), ("40x40", None), ("48x32", True), ("80x80", True), ("128x128", False)],
+)
+def test_a_resized_reply_is_redrawn_without_a_false_warning(server, mini, vargen, size, keep):
+    (photo := mini("red apple", seed=0).images[0].resize((96, 64))).save("photo.png")
+    if keep is None:
+        reply, inputs = draw(server, size=size, seed=1), ()
+    else:
+        fields = {"seed": 1, "mask_box": "40,32,80,64", "keep_original": keep}
+        reply = server.client.images.edit(
+            prompt="fox", image=png(photo), size=size, extra_body=fields
+        )
+        inputs = ("--image", "photo.png")
+    Path("sent.png").write_bytes(base64.b64decode(reply.data[0].b64_json))
+    settings = read_settings("sent.png")
+    assert settings.mask_box == (None if keep is None else [40, 32, 80, 64])
+    said = vargen("generate", "--from", "sent.png", *inputs, "-o", "again.png").err
+    assert "sent.png" not in said and read_settings("again.png") == settings
+    if keep is None:
+        save_image(Image.open("sent.png").rotate(180), "turned.png", settings)
+        said = vargen("generate", "--from", "turned.png", "-o", "other.png").err
+        assert "another picture" in " ".join(said.split())
 
 
 def test_an_images_own_transparency_is_its_mask(server, mini):

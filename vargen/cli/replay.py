@@ -147,9 +147,10 @@ def _drop_unusable(path: Path, stored: dict[str, Any], arguments: dict[str, Any]
 
 def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Image.Image]) -> None:
     """Warn if the settings of `path` gave another picture: names do not pin what files hold."""
-    from PIL import ImageChops
+    from PIL import Image, ImageChops
 
     from vargen.data.images import on_white, read_image
+    from vargen.models.edits import same_proportions
     from vargen.png import read_settings
     from vargen.video import last_frames
 
@@ -168,8 +169,11 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
         old = last_frames(path, 1)[0] if isinstance(drawn, list) else read_image(path)
     except VargenError:
         return  # a cut-off file can still hold its settings, and drawing it again is the repair
-    old, new = (on_white(x).reduce(BLOCK) for x in (old, new))
-    if old.size != new.size or max(ImageChops.difference(old, new).tobytes()) > TOLERANCE:
+    if before.keep_original and not same_proportions(new.size, old.size):
+        return  # the server cropped it, and does not record where
+    new = on_white(new).resize(old.size, Image.Resampling.LANCZOS)  # as the server does for `size`
+    old, new = old.reduce(BLOCK), new.reduce(BLOCK)
+    if max(ImageChops.difference(old, new).tobytes()) > TOLERANCE:
         say(
             f"Warning: the settings of {path} now draw another picture. Either it was edited, "
             f"or {settings.model} has changed since, or this processor rounds differently.",

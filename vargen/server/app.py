@@ -71,7 +71,7 @@ def create_app(
             upload = Uploaded(service.limits, *await bodies.read_edit(http))
             asked = service.read(given := upload.given, given.pastes)
             request, size = await service.run_large(partial(upload.prepare, *asked))
-            return Reply(service, given, request, size, upload if given.pastes else None)
+            return Reply(service, given, request, size, upload)
 
     cards = {
         name: schemas.ModelCard(

@@ -141,17 +141,19 @@ class Reply(Response):
         }
 
     async def _encoded(self, image: Image.Image, settings: Settings | None = None) -> str:
-        upload = self._upload
+        if settings and self._upload:
+            settings = self._upload.recorded(settings)
+        upload = self._upload if self._upload and self._upload.given.pastes else None
 
         def encode() -> str:
             quality, kind = self._given.output_compression, self._given.output_format.upper()
             if upload:
-                sized, stored = upload.pasted(image, self._size, settings)
+                sized = upload.pasted(image, self._size)
             else:
-                sized, stored = image.resize(self._size, Image.Resampling.LANCZOS), settings
+                sized = image.resize(self._size, Image.Resampling.LANCZOS)
             # For a PNG, run lengths take under half of the default's time, at about its size.
             options = {"quality": quality, "lossless": quality == 100, "compress_type": zlib.Z_RLE}
-            return base64.b64encode(encode_image(sized, kind, stored, **options)).decode()
+            return base64.b64encode(encode_image(sized, kind, settings, **options)).decode()
 
         pixels = max(image.width * image.height, self._size[0] * self._size[1])
         pixels = max(pixels, upload.pixels if upload else 0)

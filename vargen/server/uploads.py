@@ -63,17 +63,18 @@ class Uploaded:
             notes.append("The image of {}x{} is {}sent at {}x{}.".format(*image.size, crop, *size))
         return replace(request, options=request.options | options, notes=tuple(notes)), size
 
-    def pasted(
-        self, drawn: Image.Image, size: Size, settings: Settings | None
-    ) -> tuple[Image.Image, Settings | None]:
-        """The image with the redrawn part, and the settings that draw it again from these files."""
-        edit = self._edit(self._image())
+    def recorded(self, settings: Settings) -> Settings:
+        """The settings that draw it again from these files, which the model did not get whole."""
         box = None if self.given.mask_box is None else read_box(self.given.mask_box)
-        settings = settings and replace(settings, keep_original=True, mask_box=box)
+        return replace(settings, keep_original=self.given.pastes or None, mask_box=box)
+
+    def pasted(self, drawn: Image.Image, size: Size) -> Image.Image:
+        """The image with the redrawn part."""
+        edit = self._edit(self._image())
         pasted = edit.paste(drawn).crop(edit.window(size))
         pasted = pasted if self.transparent else on_white(pasted)
         release_threads()  # those that softened the seam
-        return pasted.resize(size, Image.Resampling.LANCZOS), settings
+        return pasted.resize(size, Image.Resampling.LANCZOS)
 
     def _check_size(self, size: Size, image: Image.Image) -> None:
         """A reply has no more pixels than the largest one of a generation."""
