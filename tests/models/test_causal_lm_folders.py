@@ -140,6 +140,21 @@ def test_the_folder_opens_from_the_hub(described, tmp_path, monkeypatch):
         assert torch.equal(pixels(pipe), expected)
 
 
+def test_models_describes_the_folder(described, vargen):
+    record, pipe = json.loads(vargen("models", described, "--json").out), reopen(described)
+    assert (record["family"], record["prompts"]) == ("transformers", "text")
+    assert (record["height"], record["width"]) == pixels(pipe).shape[-2:] == (8, 10)
+    assert record["memory_bytes"]["fp32"]["weights"] == 4 * pipe.model.core.parameters
+    classes = {"prompt": None, "class_ids": range(10, 13), "classes": ["cat", "dog", "owl"]}
+    open_lm(make_lm("llama"), **classes, tokenizer=make_vq()).save_pretrained("pets")
+    assert re.search(r"Width: +10 px.*int8.* 2  owl", vargen("models", "pets").out, re.S)
+    stored = json.loads((file := Path("pets/vargen.json")).read_text())
+    file.write_text(json.dumps(stored | {"tokenizer": None}))
+    assert "Width" not in vargen("models", "pets").out
+    file.unlink()
+    assert "no vargen.json" in " ".join(vargen("models", "pets", status=2).err.split())
+
+
 def test_a_picture_is_redrawn(described, vargen):
     model = ("--model", described, "--device", "cpu")
     (first,) = vargen("generate", "fox", *model, "--method", "sjd").lines

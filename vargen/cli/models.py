@@ -11,7 +11,7 @@ import typer
 
 from vargen.cli import options
 from vargen.cli.console import print_json, print_table, say, show
-from vargen.models.catalog import BUNDLED, CATALOG, MINI_TYPE, Entry, find_entry
+from vargen.models.catalog import BUNDLED, CATALOG, LANGUAGE_MODELS, MINI_TYPE, Entry, find_entry
 from vargen.models.conditioning import imagenet
 from vargen.models.conditioning.words import Terms
 from vargen.utils.errors import VargenError, unknown
@@ -27,14 +27,13 @@ LISTS = ("classes", "terms")
 
 def models(
     name: Annotated[
-        str | None, typer.Argument(help="An alias, or a folder made by `vargen train`.")
+        str | None,
+        typer.Argument(help="An alias, or the folder of a language model or of `vargen train`."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
 ) -> None:
     """List the models, or show one: its memory, and the subjects or classes that it knows."""
     records = [_record(entry) for entry in CATALOG.values()] if name is None else [_details(name)]
-    if name is not None and (model := options.peek_model({"model": name})):
-        records[0]["memory_bytes"] = _memory(model, records[0].get("parameters", 0))
     if as_json:
         for record in records:
             print_json(record)
@@ -62,17 +61,41 @@ def _record(entry: Entry) -> dict[str, Any]:
 
 
 def _details(name: str) -> dict[str, Any]:
-    entry = find_entry(name)
-    if entry is None:
+    if entry := find_entry(name):
+        record = _record(entry)
+        if entry.family == "mini":
+            record |= _terms(BUNDLED / entry.alias)
+        elif entry.prompts == "class":
+            record["classes"] = [", ".join(names) for names in imagenet.class_names()]
+    else:
         folder = user_path(name)
         if not (name and os.path.exists(folder)):  # noqa: PTH110 (pathlib's, on a long name)
             raise unknown("model", name, CATALOG)
-        return {"family": "mini", "source": name, "prompts": "text"} | _terms(folder)
-    if entry.family == "mini":
-        return _record(entry) | _terms(BUNDLED / entry.alias)
-    if entry.prompts == "class":
-        return _record(entry) | {"classes": [", ".join(names) for names in imagenet.class_names()]}
-    return _record(entry)
+        if _config(folder).get("model_type") in LANGUAGE_MODELS.model_types:
+            return _language_model(name)
+        record = {"family": "mini", "source": name, "prompts": "text"} | _terms(folder)
+    if model := options.peek_model({"model": name}):
+        record["memory_bytes"] = _memory(model, record.get("parameters", 0))
+    return record
+
+
+def _language_model(name: str) -> dict[str, Any]:
+    """It is opened as in any other command, since only its image tokenizer tells its size."""
+    from vargen.models.causal_lm.model import CausalLM
+    from vargen.models.conditioning.classes import ClassModel
+    from vargen.models.loading import load_model
+
+    model = load_model(name, adapter=False)
+    record: dict[str, Any] = {"family": LANGUAGE_MODELS.name, "source": name, "prompts": "text"}
+    if isinstance(model, ClassModel):
+        record |= {"prompts": "class", "classes": list(map(model.describe, range(model.classes)))}
+    if isinstance(model, CausalLM) and model.description.tokenizer is not None:
+        record |= model.size_of(model.layout())
+    return record | {"memory_bytes": _memory(model, 0)}
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    return read_json(path) if (path := folder / "config.json").exists() else {}
 
 
 def _memory(model: Model, parameters: int) -> dict[str, dict[str, int]]:
@@ -95,12 +118,11 @@ def _memory(model: Model, parameters: int) -> dict[str, dict[str, int]]:
 
 def _terms(folder: Path) -> dict[str, Any]:
     """The terms of each group by its name, or the example captions of a model that has none."""
-    path = folder / "config.json"
-    config = read_json(path) if path.exists() else {}
+    path, config = folder / "config.json", _config(folder)
     if config.get("model_type") != MINI_TYPE:
         raise VargenError(
-            f"{folder} is not a folder made by `vargen train`. Name one, or an alias. "
-            "Other checkpoints go straight to `vargen generate --model`."
+            f"{folder} is not a folder made by `vargen train`, nor a language model's. Name one, "
+            "or an alias. Other checkpoints go straight to `vargen generate --model`."
         )
     try:
         groups = Terms.parse(config["terms"]).groups
@@ -119,7 +141,7 @@ def _shown(key: str, value: Any) -> str:
         return f"{value / 1e9:.1f}B" if value >= 1e9 else f"{value / 1e6:.3g}M"
     if key == "download_bytes":
         return f"~{format_bytes(value)}" if value else "none"
-    return f"{value} px" if key == "size" else str(value)
+    return f"{value} px" if key in ("size", "height", "width") else str(value)
 
 
 def _print_memory(memory: dict[str, dict[str, int]], family: str, prompts: str) -> None:

@@ -136,13 +136,12 @@ register_family(
     )
 )
 
-register_family(
-    Family(
-        "transformers",
-        model_types=("llama", "mistral", "qwen2", "qwen3", "gpt2"),
-        open_folder="vargen.models.causal_lm.opening:open_folder",
-    )
+LANGUAGE_MODELS = Family(
+    "transformers",
+    model_types=("llama", "mistral", "qwen2", "qwen3", "gpt2"),
+    open_folder="vargen.models.causal_lm.opening:open_folder",
 )
+register_family(LANGUAGE_MODELS)
 
 GLM_COMPONENT = "vision_language_encoder"
 _GLM = (
