@@ -40,7 +40,7 @@ def test_gpus_keep_the_papers_window_and_a_cpu_has_its_own(name):
 
 @pytest.mark.parametrize("name", ["exact", "zipar", "zip-jacobi"])
 def test_a_window_that_was_never_published_is_refused(name):
-    with pytest.raises(VargenError, match="no published window"):
+    with pytest.raises(VargenError, match=f"{name} has no published window"):
         parse_method(f"{name}:window=paper")
 
 

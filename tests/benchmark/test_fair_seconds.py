@@ -14,7 +14,7 @@ from toy import toy_pipeline
 from vargen.acceleration import RejectionSampling, methods, register_rule, registry
 from vargen.acceleration.methods import CPU_WINDOW
 from vargen.benchmark.report.latex import escaped
-from vargen.benchmark.report.tables import UNLIKE_STEPS
+from vargen.benchmark.report.tables import RELAXED_STEPS, UNLIKE_STEPS
 from vargen.benchmark.run import run_benchmark
 from vargen.runtime import loop
 
@@ -81,6 +81,14 @@ def test_a_report_says_if_python_ran_the_steps_of_only_some_rows(
     assert escaped(UNLIKE_STEPS) == UNLIKE_STEPS
     for text in (out, *shown(Path("run")).values(), Path("run/report.tex").read_text("utf-8")):
         assert (UNLIKE_STEPS in text, "in Python" in text) == (unlike, unlike)
+
+
+@pytest.mark.parametrize(("method", "said"), [("sjd", False), ("gsd:group=4", True)])
+def test_a_report_tells_a_relaxed_rules_cost_and_options(method, said, vargen):
+    sizes = ("--num-images", 1, "--latency-images", 1, "--audit-images", 0)
+    vargen(*BENCH, *sizes, "--method", method)
+    table = Path("run/table.tex").read_text("utf-8")
+    assert (escaped(RELAXED_STEPS) in table, "group=4" in table) == (said, said)
 
 
 def test_stats_tell_the_kernels_steps_from_pythons(mini):

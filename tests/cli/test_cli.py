@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from drafter_kit import save_untrained
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from vargen.benchmark.sheet import RAMP, step_map
 from vargen.benchmark.speed import roofline as speed_floor
 from vargen.models.catalog import BUNDLED
+from vargen.models.drafters.catalog import DRAFTERS
 from vargen.models.transformer.core import CoreConfig
 from vargen.png import read_settings, save_image
 from vargen.utils.files import slug
@@ -75,6 +77,13 @@ def test_a_picture_replays_from_its_settings(vargen, suffix):
     reseeded = vargen("generate", "--from", first, "--seed", 1, "-o", f"c{suffix}")
     assert not np.array_equal(pixels(f"c{suffix}"), pixels(first))
     assert "another picture" not in reseeded.err
+
+
+def test_a_replay_blames_a_drafter_that_has_changed(vargen, mini):
+    shutil.copytree(DRAFTERS["mini-drafter"].place, "mine")
+    vargen("generate", "fox", "--method", "sjd:draft=./mine", "--temperature", 2, "-o", "a.png")
+    save_untrained(Path("mine"), mini.model)
+    assert "the drafter ./mine has" in " ".join(vargen("generate", "--from", "a.png").err.split())
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg"])

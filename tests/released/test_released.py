@@ -3,6 +3,7 @@
 A folder, named for its commit, holds what that release's manual shows and what its code wrote.
 """
 
+import copy
 import functools
 import hashlib
 import inspect
@@ -23,6 +24,8 @@ import torch
 from PIL import Image
 
 from vargen import Scheduler, VargenDiffusionPipeline, VargenPipeline
+from vargen.benchmark.plan import Plan
+from vargen.benchmark.run import run_benchmark
 from vargen.metrics.statistics import read_statistics
 from vargen.png import read_settings
 from vargen.training.drafter import DrafterRun
@@ -223,8 +226,7 @@ def test_a_drafters_training_state_opens(vargen):
     assert weights.read_bytes() == (SECOND / weights).read_bytes()
 
 
-def test_a_drafters_run_is_taken_further_and_keeps_the_old_drafter(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_drafters_run_is_taken_further_and_keeps_the_old_drafter(vargen):
     for name in ("model", "drafter"):
         shutil.copytree(SECOND / name, name)
     pipe = VargenPipeline.from_pretrained("./model", device="cpu")
@@ -233,6 +235,20 @@ def test_a_drafters_run_is_taken_further_and_keeps_the_old_drafter(tmp_path, mon
     assert json.loads(Path("drafter/config.json").read_text())["format_version"] == 2
     for old in (SECOND / "drafter").iterdir():
         assert Path("drafter/format-1", old.name).read_bytes() == old.read_bytes()
+    picture = "images/trained-drafter.png"
+    again = ("generate", "--from", SECOND / picture, "--device", "cpu", "--json", "-o", "a.png")
+    reply = json.loads(vargen(*again).out)
+    assert read_settings(Path("a.png")).method == read_settings(SECOND / picture).method
+    check_redrawn(SECOND, picture, "a.png", reply["steps"])
+
+
+def test_an_older_run_names_the_older_drafter(mini, tmp_path):
+    sizes = {"num_images": 1, "latency_images": 0, "audit_images": 0, "features": "none"}
+    plan = Plan(methods=["exact:draft=mini-drafter"], **sizes)
+    for arithmetic in (1, 2):
+        pipe = copy.copy(mini).to(arithmetic=arithmetic)
+        row = run_benchmark(pipe, plan, tmp_path / str(arithmetic))["rows"][1]
+        assert ("format 1" in row["title"]) == (arithmetic == 1)
 
 
 @every_release

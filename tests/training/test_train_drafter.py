@@ -157,6 +157,27 @@ def test_a_killed_run_resumes_with_its_samples(tmp_path, monkeypatch):
     assert not toy_run(tmp_path, 5).finished
 
 
+def test_an_extension_draws_its_own_samples_and_keeps_the_verdict(tmp_path, monkeypatch):
+    def verdicts():
+        return json.loads((tmp_path / "config.json").read_text())["faster"]
+
+    monkeypatch.setattr(drafter, "WARM_UP_STEPS", 0)
+    monkeypatch.setattr(Trial, "saves_steps", True)
+    monkeypatch.setattr(Trial, "saves_time", True)
+    first = toy_run(tmp_path, 3)
+    first.train(lambda: None, lambda: False)
+    assert first.conclude(trial := first.trial())
+    monkeypatch.setattr(Trial, "saves_time", False)
+    assert toy_run(tmp_path, 3).conclude(trial)  # it is only repeated
+
+    longer, sizes = toy_run(tmp_path, 4), set()
+    longer.train(lambda: sizes.add(len(longer.store)), lambda: False)
+    assert len(sizes) > 1
+    assert verdicts() == {"cpu c int8": True}
+    assert not longer.conclude(trial)
+    assert verdicts() == {"cpu c int8": False}
+
+
 def test_a_run_is_not_finished_until_its_last_weights_are_written(tmp_path, monkeypatch):
     run, save = toy_run(tmp_path, 2), drafter.save_drafter
 
@@ -227,6 +248,7 @@ def test_mistakes(vargen, tmp_path):
     assert "no drafter's run" in vargen("train-drafter", "-o", "mine", status=2).err
     assert "--minutes" in vargen("train-drafter", "-o", "new", "--minutes", 0, status=2).err
     assert "raster" in vargen("train-drafter", "-o", "new", "-m", "mini-lpd", status=2).err
+    assert "comma" in vargen("train-drafter", "-o", "a,b", status=2).err
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
 

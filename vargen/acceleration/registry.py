@@ -69,14 +69,14 @@ class Option:
             "true, false" if isinstance(self.default, bool) else "text"
         )
 
-    def parse(self, key: str, text: str) -> Any:
+    def parse(self, key: str, text: str, method: str = "This method") -> Any:
         """The value that `text` stands for."""
         if text.lower() == "paper" and self.paper is not None:
             return self.paper
         if self.limits:
             if text.lower() == "paper":
                 raise VargenError(
-                    f"This method has no published {key}. Omit {key}, or give a number from "
+                    f"{method} has no published {key}. Omit {key}, or give a number from "
                     f"{self.values}."
                 )
             whole = all(isinstance(limit, int) for limit in self.limits)
@@ -372,7 +372,7 @@ def parse_method(text: str | Method, model: Model | None = None) -> Method:
             raise VargenError(f"The option {key} needs a value. Write {kind.name}:{key}=VALUE.")
         if key in given:
             raise VargenError(f"The option {key} is given twice in {quoted(text)}. Keep one.")
-        given[key] = accepted[key].parse(key, value)
+        given[key] = accepted[key].parse(key, value, kind.name)
     return Method(kind, given)
 
 

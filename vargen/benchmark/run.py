@@ -27,7 +27,7 @@ from vargen.benchmark.report.tables import Report
 from vargen.benchmark.variants import row_titles
 from vargen.metrics.features import Progress, no_progress
 from vargen.pipeline import VargenPipeline
-from vargen.runtime.drafts import draft_stamp
+from vargen.runtime.drafts import draft_stamp, is_superseded
 from vargen.utils.claims import claimed
 from vargen.utils.devices import choose_device
 from vargen.utils.errors import VargenError, VargenWarning, unknown
@@ -75,12 +75,16 @@ class _Run:
         defaults = Defaults(generation.pipe.device.type, None if plan.fresh else root)
         self.variants, baseline = plan.variants(model, defaults)
         self.draft_stamps = [draft_stamp(variant.method.draft) for variant in self.variants]
+        titles = [
+            title + " (format 1)" * is_superseded(generation.pipe.loaded_model, one.method.draft)
+            for one, title in zip(self.variants, row_titles(self.variants), strict=True)
+        ]
         entries = [
             Entry(
                 *(str(variant), str(variant.method), title, variant.method.label),
                 *(variant.guarantee, dict(variant.sampling), method_digest(variant.method)),
             )
-            for variant, title in zip(self.variants, row_titles(self.variants), strict=True)
+            for variant, title in zip(self.variants, titles, strict=True)
         ]
         auditable = len(generation.prompts) * model.has_probabilities
         self.audited = range(min(plan.audit_images, auditable))

@@ -68,7 +68,7 @@ def expand(
     pinned = [parse_method("ar")]
     for method, axis in zip(methods, axes, strict=True):
         for point in _points(axis):
-            given = {key: method.accepted[key].parse(key, text) for key, text in point.items()}
+            given = {k: method.accepted[k].parse(k, x, method.name) for k, x in point.items()}
             one = pin(Method(method.kind, {**method.given, **given}))
             pinned.append(one if model is None else one.fitted(model))
             if one.kind.control and layout:
@@ -154,7 +154,7 @@ def find_baseline(wanted: str, methods: Sequence[str]) -> str | None:
 
 
 def row_titles(variants: Sequence[Variant]) -> list[str]:
-    """Each one's label, with the options that tell it from others of that label."""
+    """Each one's label, with the options that tell it from its defaults and from its namesakes."""
     titles = []
     for variant in variants:
         label = variant.method.label
@@ -162,8 +162,17 @@ def row_titles(variants: Sequence[Variant]) -> list[str]:
         telling = [
             f"{key}={value}"
             for key, value in method_options(str(variant.method)).items()
-            if len({options.get(key) for options in rivals}) > 1
+            if len({options.get(key) for options in rivals}) > 1 or _is_unusual(variant.method, key)
         ]
         telling += [f"{key}={value}" for key, value in variant.sampling.items()]
         titles.append(f"{label} ({', '.join(telling)})" if telling else label)
     return titles
+
+
+def _is_unusual(method: Method, key: str) -> bool:
+    """The window has a column of its own, and the label names the drafter."""
+    option = method.accepted[key]
+    usual = (option.default, option.cpu)
+    return (
+        key not in ("window", "draft") and usual[0] is not None and method.given[key] not in usual
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -149,6 +150,7 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
     """Warn if the settings of `path` gave another picture: names do not pin what files hold."""
     from PIL import Image, ImageChops
 
+    from vargen.benchmark.variants import method_options
     from vargen.data.images import on_white, read_image
     from vargen.models.edits import same_proportions
     from vargen.png import read_settings
@@ -162,6 +164,9 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
     # Older files lack these, and a new release must draw the same.
     may_differ = {"vargen_version"} | ({"backend", "revision", "mask_mode"} - stored.keys())
     may_differ |= {"model"} if _same_model(before, settings.model) else set()
+    options = method_options(settings.method)
+    if "sweeps" not in method_options(before.method):  # a corrector has taken its drafter's place
+        used["method"] = re.sub(r"sweeps=\d+,|,sweeps=\d+", "", settings.method)
     if any(stored.get(key) != used.get(key) for key in (stored | used).keys() - may_differ):
         return
     new = drawn[-1] if isinstance(drawn, list) else drawn
@@ -174,8 +179,10 @@ def warn_if_unlike(path: Path, settings: Settings, drawn: Image.Image | list[Ima
     new = on_white(new).resize(old.size, Image.Resampling.LANCZOS)  # as the server does for `size`
     old, new = old.reduce(BLOCK), new.reduce(BLOCK)
     if max(ImageChops.difference(old, new).tobytes()) > TOLERANCE:
+        drafter = f" or the drafter {options['draft']}" if "draft" in options else ""
         say(
             f"Warning: the settings of {path} now draw another picture. Either it was edited, "
-            f"or {settings.model} has changed since, or this processor rounds differently.",
+            f"or {settings.model}{drafter} has changed since, or this processor rounds "
+            "differently.",
             "yellow",
         )

@@ -12,6 +12,7 @@ import typer
 from vargen.cli import options
 from vargen.cli.console import print_table, progress_bars, say
 from vargen.cli.train import LOG_SECONDS, deferred_interrupt
+from vargen.utils.errors import VargenError
 from vargen.utils.files import locked_folder
 from vargen.utils.sampling import check_number
 
@@ -44,6 +45,8 @@ def train_drafter(
     """Learn a drafter from a model's own samples. It makes `exact` faster, with the same images."""
     seconds = 60 * check_number("--minutes", minutes, 0.001, MAX_MINUTES)
     check_number("--seed", seed, 0, 2**63 - 1, whole=True)
+    if "," in str(output):
+        raise VargenError("A comma would end `draft=` in a method. Choose an --output without one.")
 
     from vargen.data.prompts import read_prompts
     from vargen.runtime.drafter_cache import cached_folder
@@ -62,14 +65,14 @@ def train_drafter(
         _train(run)
         trial = run.trial()
         _print_trial(trial, bool(run.held_out))
-        run.conclude(trial)
+        faster = run.conclude(trial)
     name = str(folder) if folder.is_absolute() else f"./{folder}"  # never read as an alias
     method = f"--method {shlex.quote(f'exact:draft={name}')}"
     if output:
         say(f"Done. Use it with {method}")
     elif not pipe.loaded_model.backend.batch_invariant:
         say(f"Done. On this back end a drafter may change the picture, so name it: {method}")
-    elif trial.saves_time:
+    elif faster:
         say(f"Done. From now on `exact` uses it for {pipe.model.name}. It lies in {folder}.")
     else:
         say(f"Done. It saves no time here, so `exact` uses it only if it is named: {method}")
@@ -77,7 +80,8 @@ def train_drafter(
 
 def _print_trial(trial: Trial, held_out: bool) -> None:
     kind = "held-out prompts" if held_out else "held-out seeds (too few prompts to spare one)"
-    say(f"exact at window {trial.window}, on {trial.plain.images} images of {kind}:")
+    count = trial.plain.images
+    say(f"exact at window {trial.window}, on {count} image{'s' * (count > 1)} of {kind}:")
     print_table(
         ("drafts", "tokens a step", "drafter passes", "seconds an image", "speed over ar"),
         (
@@ -94,8 +98,16 @@ def _print_trial(trial: Trial, held_out: bool) -> None:
 
 
 def _train(run: DrafterRun) -> None:
+    from vargen.models.drafters.folder import LOOKUP_FOLDER
+
     if run.finished:
-        say("This run has finished. A greater --minutes would go on with it.")
+        further = "train a corrector in its place" if run.was_lookup else "go on with it"
+        say(f"This run has finished. A greater --minutes would {further}.")
+    elif run.starts_afresh:
+        say(
+            "This run trained a lookup drafter, so a corrector starts from nothing. The old "
+            f"drafter is now in {run.folder / LOOKUP_FOLDER}, and its pictures still redraw."
+        )
     elif run.resumed:
         say(f"Resuming after {run.resumed:.0f} s, at step {run.learner.steps}.")
     with progress_bars() as bars:

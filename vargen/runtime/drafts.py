@@ -23,6 +23,7 @@ from vargen.models.drafters.corrector import CorrectorNetwork
 from vargen.models.drafters.folder import (
     CONFIG_FILE,
     DRAFTER_TYPE,
+    LOOKUP_FOLDER,
     open_drafter,
     read_config,
     warn_of_other_weights,
@@ -100,6 +101,12 @@ def load_drafter(loaded_model: LoadedModel, name: str) -> ProposerFactory | None
     return EagleDrafter(eagle, loaded_model)
 
 
+def is_superseded(loaded_model: LoadedModel, name: str | None) -> bool:
+    """Whether a name opens a lookup drafter here, and a corrector for new pictures."""
+    folder = _find(name, loaded_model)[0] if name and loaded_model.arithmetic == FIRST else None
+    return folder is not None and LOOKUP_FOLDER in Path(folder.place).parts[-2:]
+
+
 def _refuse_bare_drafter(folder: Folder, file: str, name: str) -> None:
     """Loaded as a model, a drafter's weights would get a refusal that is beside the point."""
     names = [file] if file else WEIGHT_NAMES
@@ -129,4 +136,8 @@ def _find(name: str, loaded_model: LoadedModel) -> tuple[Folder | None, str]:
         if "drafter" in name.lower() and not {"/", os.sep} & set(name):
             raise unknown("drafter", name, DRAFTERS) from None
         return None, ""  # loading it as a model says what is wrong, and what was meant
+    if loaded_model.arithmetic == FIRST and (
+        kept := folder.at_hand(f"{LOOKUP_FOLDER}/{CONFIG_FILE}")
+    ):
+        folder = Folder(kept.parent, access)  # what the folder held when that picture was drawn
     return folder, "" if file == CONFIG_FILE else file or ""

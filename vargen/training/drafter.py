@@ -23,6 +23,7 @@ from vargen.models.conditioning.classes import ClassModel
 from vargen.models.drafters.corrector import CorrectorConfig
 from vargen.models.drafters.folder import (
     CONFIG_FILE,
+    LOOKUP_FOLDER,
     STATE_FILE,
     WEIGHTS_FILE,
     Target,
@@ -51,7 +52,6 @@ from vargen.utils.files import (
 
 STATE_VERSION = 2
 SAMPLES_FOLDER = "samples"
-LOOKUP_FOLDER = "format-1"  # where a run of version 1 is put when it is taken further
 WINDOWS = (4, 8, 32, 16, 4, 32)  # of the batches in turn: staleness grows with the window
 MAX_WINDOW_LOGITS = 2**25
 MAX_SAMPLE_BYTES = 2**30
@@ -134,8 +134,9 @@ class DrafterRun:
         }
         state = self._read_state()
         self.finished = state.get("finished", 0) >= seconds
-        self._was_lookup = state.get("format_version") == 1
-        if self._was_lookup:  # nothing in it carries over to a corrector
+        self._repeated = self.finished
+        self.was_lookup = state.get("format_version") == 1
+        if self.was_lookup:  # nothing in it carries over to a corrector
             state = {"seconds": state["seconds"]} if self.finished else {}
         self.resumed: float = state.get("seconds", 0.0)
         self.drawing: float = state.get("drawing", 0.0)
@@ -147,19 +148,27 @@ class DrafterRun:
                 f"--minutes {least // 60 + 1:.0f} at the very least, or use a GPU."
             )
         for_trial = min(seconds / 20, MAX_IMAGES * TRIAL_IMAGES * self._image_seconds)
-        self._end = seconds - max(for_trial, TRIAL_IMAGES * self._image_seconds) - seconds / 50
+        self._for_trial = max(for_trial, TRIAL_IMAGES * self._image_seconds)
+        self._end = seconds - self._for_trial - seconds / 50
 
         self.head = Head(model.core_weights()).to(training_dtype(pipe.device)).to(pipe.device)
         config, embedder = CorrectorConfig.suiting(model), loaded_model.embedder(call.layout)
         self.learner = Learner(config, embedder, self.head, call.sampling.temperature, seed)
         if "learner" in state:
             self.learner.restore(state["learner"])
-        if self._was_lookup and not self.finished:
+        self.starts_afresh = self.was_lookup and not self.finished
+        if self.starts_afresh:
             self._set_lookup_aside()
         room = min(MAX_SAMPLE_BYTES, device_memory(pipe.device)[0] // 4)
         self.store = SampleStore(folder / SAMPLES_FOLDER, room, pipe.device, state.get("drawn", 0))
         self.overlap: float = state.get("overlap", 0.0)
         self._batches: int = state.get("batches", 0)
+        # A finished run has discarded its samples, so an extension counts from where it began.
+        self._since: tuple[float, int, int] = state.get("since", (0.0, 0, 0))
+        if state.get("finished") and not self.finished:
+            self._since, self.drawing = (self.resumed, self.learner.seen, self.store.drawn), 0.0
+        config_file = folder / CONFIG_FILE
+        self._faster = read_json(config_file).get("faster", {}) if config_file.exists() else {}
         self._began = clock() - self.resumed
 
     @property
@@ -176,9 +185,13 @@ class DrafterRun:
         saved_at, save_seconds = self.spent, SAVE_SECONDS
         while not stop() and (self.spent < self._end or not learner.steps):
             progress = min(self.spent / self._end, 0.99) if self._end > 0 else 0.0
+            began, seen, drawn = self._since
+            part = (self.spent - began) / (span := max(self._end - began, 1e-9))
             # The square root moves drawing forward, so that late steps have most to choose from.
-            due = self.drawing < DRAWING_SHARE * self._end * progress**0.5 and progress < 0.9
-            worn = learner.seen > MAX_EPOCHS * store.drawn * self.call.layout.length
+            due = self.drawing < DRAWING_SHARE * span * max(part, 0) ** 0.5 and part < 0.9
+            worn = (
+                learner.seen - seen > MAX_EPOCHS * (store.drawn - drawn) * self.call.layout.length
+            )
             if not len(store) or (learner.steps and (due or worn)):
                 self._draw(stop)
             else:
@@ -195,7 +208,8 @@ class DrafterRun:
 
     def trial(self) -> Trial:
         """Compare on the held-out prompts, or with new seeds if there are none."""
-        until = max(self.seconds, self.spent + self.seconds / 50)
+        least = self._for_trial if self._repeated else self.seconds / 50
+        until = max(self.seconds, self.spent + least)
 
         def has_time(seconds: float) -> bool:
             return self.spent + 2 * seconds < until
@@ -203,20 +217,28 @@ class DrafterRun:
         prompts = self.held_out or self.prompts
         return compare_drafts(self.pipe, self.folder, prompts, self.options, has_time)
 
-    def conclude(self, trial: Trial) -> None:
-        """Fail if the drafter is no better than none. Else record whether it is faster here."""
-        if self._was_lookup:
-            return
+    def conclude(self, trial: Trial) -> bool:
+        """Fail if a corrector is no better than none. Else record and return if it is faster here.
+
+        A finished run that is only repeated keeps the verdict that it has for this machine.
+        """
+        if self.was_lookup:
+            return trial.saves_time
+        record, key = read_json(self.folder / CONFIG_FILE), machine_key(self.pipe.loaded_model)
+        if self._repeated and key in self._faster:
+            return bool(self._faster[key])
         if self.learner.steps <= WARM_UP_STEPS or not trial.saves_steps:
+            record.pop("faster", None)
+            write_json(self.folder / CONFIG_FILE, record)
             raise VargenError(
                 f"The drafter has learnt nothing of use: after {self.learner.steps} steps of "
                 f"training on {self.store.drawn} samples it commits "
                 f"{trial.drafter.tokens_per_step:.2f} tokens a step, and Jacobi drafts "
                 f"{trial.jacobi.tokens_per_step:.2f}. Repeat the command with a greater --minutes."
             )
-        record = read_json(self.folder / CONFIG_FILE)
-        record.setdefault("faster", {})[machine_key(self.pipe.loaded_model)] = trial.saves_time
-        write_json(self.folder / CONFIG_FILE, record)
+        verdicts = self._faster | {key: trial.saves_time}
+        write_json(self.folder / CONFIG_FILE, record | {"faster": verdicts})
+        return trial.saves_time
 
     def _set_lookup_aside(self) -> None:
         """The state goes last, so that a kill on the way leaves a run that can do the rest."""
@@ -226,7 +248,7 @@ class DrafterRun:
             with suppress(FileNotFoundError):
                 (self.folder / name).rename(self.folder / LOOKUP_FOLDER / name)
         shutil.copy(self.folder / STATE_FILE, self.folder / LOOKUP_FOLDER)
-        self._was_lookup = False
+        self.was_lookup = False
 
     def _time_an_image(self) -> float:
         """Seconds of plain sampling, estimated from a few steps."""
@@ -280,12 +302,14 @@ class DrafterRun:
         counts["overlap"] = round(self.overlap, 3)
         if self.learner.steps:  # before the state, which may call the run finished
             record = counts | {"steps": self.learner.steps, "sampling": self.settings["sampling"]}
-            save_drafter(self.folder, self.learner.export(), self.target, record)
+            kept = {"faster": self._faster} if self._faster else {}  # while a run is extended
+            save_drafter(self.folder, self.learner.export(), self.target, record, **kept)
         state = {
             "format_version": STATE_VERSION,
             "settings": self.settings,
             "drawing": self.drawing,
             "batches": self._batches,
+            "since": self._since,
             "finished": self.seconds if self.finished else 0,
             "learner": self.learner.state(),
         }

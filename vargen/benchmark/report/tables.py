@@ -19,6 +19,10 @@ UNLIKE_STEPS = (
     "and Python ran the others, which adds a fixed cost to each. Between the two kinds, compare "
     "steps: the seconds also measure the implementation."
 )
+RELAXED_STEPS = (
+    "On a CPU, a relaxed rule works out its chances in PyTorch, between the kernel's calls. That "
+    "adds a fixed cost to each step, which shows on a small model."
+)
 
 LEGEND = (
     "± is one standard error over fresh seeds, and rough in a small run. Changes and speed-ups "
@@ -126,6 +130,10 @@ def tables(report: Report) -> list[Table]:
         _ratio(f"Fewer steps than {name}", "step_reduction_over_baseline"),
     ]
     unlike = {row["replayed"] for row in rows} >= {True, False}
+    relaxed = report.get("settings", {}).get("device") == "cpu" and any(
+        row["lossy"] and row["replayed"] and row["acceptance_rate"] is not None for row in rows
+    )
+    note = " ".join([UNLIKE_STEPS] * unlike + [RELAXED_STEPS] * relaxed)
     path = Column("Step runs", "replayed", lambda row: "whole" if row["replayed"] else "in Python")
     speed = [
         Column("Guarantee", "guarantee", _guarantee),
@@ -165,7 +173,7 @@ def tables(report: Report) -> list[Table]:
     quality = _quality(report)
     spreads = [_plain(c.title, f"{c.key}_spread", "{:.3g}") for c in (*speed, *quality)]
     every = [
-        Table("Speed", speed, rows, UNLIKE_STEPS * unlike),
+        Table("Speed", speed, rows, note),
         Table("Throughput", throughput, rows),
         Table("Quality", quality, rows),
         Table("Acceptance", drafts, drafting),

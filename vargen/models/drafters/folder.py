@@ -25,6 +25,7 @@ FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 STATE_FILE = "drafter-state.pt"
+LOOKUP_FOLDER = "format-1"  # where a run of version 1 is put when it is taken further
 SHAPE = ("width", "layers", "heads", "ffn_width", "vocab_size")
 MAX_SIZES = {"ffn_width": 2**20, "blocks": 64, "rank": 2**16}
 
@@ -96,7 +97,7 @@ def warn_of_other_weights(drafter: str, trained_for: str, model: str) -> None:
 
 
 def save_drafter(
-    folder: Path, network: CorrectorNetwork, target: Target, training: dict[str, Any]
+    folder: Path, network: CorrectorNetwork, target: Target, training: dict[str, Any], **more: Any
 ) -> None:
     """Write a drafter, in float16. The config goes last, as it marks the folder as a drafter."""
     limit = torch.finfo(torch.float16).max
@@ -107,9 +108,8 @@ def save_drafter(
     write_bytes(folder / WEIGHTS_FILE, safetensors.torch.save(halves))
     header = {"model_type": DRAFTER_TYPE, "format_version": FORMAT_VERSION}
     sizes = {key: getattr(network.config, key) for key in (*MAX_SIZES, "reads_prompt")}
-    write_json(
-        folder / CONFIG_FILE, header | sizes | {"target": asdict(target), "training": training}
-    )
+    about = {"target": asdict(target), "training": training} | more
+    write_json(folder / CONFIG_FILE, header | sizes | about)
 
 
 def read_config(path: Path) -> tuple[CorrectorConfig | LookupConfig, Target]:
