@@ -5,7 +5,6 @@ import torch
 from toy import Toy
 from triton_kit import DEVICE, MARKS, NARROW, slow
 
-from vargen.engine.backends import triton as triton_backend
 from vargen.engine.backends.base import Inputs
 from vargen.engine.backends.choice import triton_types
 from vargen.engine.backends.probe import Probe, relative_error
@@ -125,7 +124,7 @@ def test_logits_are_the_same_bits_in_any_batch_window_tree_or_place(precision, m
     assert hidden.isfinite().all()
     assert other.cache[0, ..., 0, :].isnan().all()  # padding wrote nothing
     if precision == "fp16":
-        monkeypatch.setattr(triton_backend, "MAX_SCRATCH_BYTES", 1)
+        monkeypatch.setattr("vargen.engine.backends.triton.backend.MAX_SCRATCH_BYTES", 1)
         assert other.feed(*arguments).equal(found)
 
 

@@ -60,7 +60,7 @@ class EagleProposer(GrowingProposer):
 
     def __init__(self, decoder: SpeculativeDecoder, drafter: EagleDrafter) -> None:
         super().__init__(decoder, drafter)
-        self.engine = decoder.engine
+        self.engine, _ = decoder.engine, drafter.head  # made now, as a compiled step cannot make it
         layout, branches = decoder.layout, self.engine.branches
         codes, end_of_line = drafter.tables
         self.embedder = Embedder(layout, codes, None, end_of_line)
