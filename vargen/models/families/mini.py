@@ -151,7 +151,9 @@ def save_folder(
         write_bytes(folder / name, safetensors.torch.save(halves, stamp))
     header = {"model_type": MINI_TYPE, "format_version": FORMAT_VERSION}
     order = {"term_order": config.terms.names}  # a list, as JSON tools may reorder keys
-    write_json(folder / CONFIG_FILE, header | dataclasses.asdict(config) | order)
+    record = dataclasses.asdict(config)
+    del record["core"]["sandwich_norm"]  # version 3 has no such key, and training never sets it
+    write_json(folder / CONFIG_FILE, header | record | order)
 
 
 def _stamps(file: Checkpoint) -> tuple[str, str]:
