@@ -53,6 +53,14 @@ def test_bf16_learns_and_the_chosen_guidance_outlives_a_resume(vargen, data):
     assert blue - red > 150
 
 
+def test_a_new_folder_has_the_entries_of_its_released_format(vargen, data):
+    vargen("train", data, *FLAGS, "--steps", 1, "-o", "model")
+    folders = Path("model"), Path(__file__).parents[1] / "released" / "2aeb560" / "model"
+    new, old = (json.loads((folder / "config.json").read_text()) for folder in folders)
+    assert new["format_version"] == old["format_version"]
+    assert (set(new), set(new["core"])) == (set(old), set(old["core"]))
+
+
 @pytest.mark.parametrize("form", ["binary", "npm"])
 def test_both_forms_of_cifar_give_the_same_captioned_images(tmp_path, form):
     pixels = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
@@ -85,10 +93,10 @@ def test_both_forms_of_cifar_give_the_same_captioned_images(tmp_path, form):
         SCRIPT["prepare"](tmp_path / "out", tmp_path / "other")
 
 
-def test_mini_photo_is_small_and_draws_its_classes():
-    folder = BUNDLED / "mini-photo"
-    assert sum(path.stat().st_size for path in folder.iterdir()) < 8e6
-    pipe = VargenPipeline.from_pretrained("mini-photo", device="cpu")
+@pytest.mark.parametrize("name", ["mini-photo", "mini-photo-2"])
+def test_mini_photo_is_small_and_draws_its_classes(name):
+    assert sum(path.stat().st_size for path in (BUNDLED / name).iterdir()) < 10e6
+    pipe = VargenPipeline.from_pretrained(name, device="cpu")
     assert list(pipe.model.examples) == list(SCRIPT["CLASSES"])
     prompts = ["a photo of a boat"] * 4 + ["frog"] * 4
     out = pipe(prompts, seed=0, method="exact:window=4", output_type="np")

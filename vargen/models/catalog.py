@@ -40,6 +40,7 @@ register_family(
             Entry("mini", "mini", "text", 64, 4_800_000, 0, _MINI),
             Entry("mini-lpd", "mini", "text", 64, 4_800_000, 0, _MINI),
             Entry("mini-photo", "mini", "text", 64, 2_240_000, 0, _PHOTO),
+            Entry("mini-photo-2", "mini", "text", 64, 4_010_000, 0, _PHOTO),
         ],
         model_types=(MINI_TYPE,),
         open_folder="vargen.models.families.mini:open_folder",
