@@ -93,9 +93,9 @@ def test_both_forms_of_cifar_give_the_same_captioned_images(tmp_path, form):
         SCRIPT["prepare"](tmp_path / "out", tmp_path / "other")
 
 
-@pytest.mark.parametrize("name", ["mini-photo", "mini-photo-2"])
-def test_mini_photo_is_small_and_draws_its_classes(name):
-    assert sum(path.stat().st_size for path in (BUNDLED / name).iterdir()) < 10e6
+@pytest.mark.parametrize(("name", "most"), [("mini-photo", 8e6), ("mini-photo-2", 10e6)])
+def test_mini_photo_is_small_and_draws_its_classes(name, most):
+    assert sum(path.stat().st_size for path in (BUNDLED / name).iterdir()) < most
     pipe = VargenPipeline.from_pretrained(name, device="cpu")
     assert list(pipe.model.examples) == list(SCRIPT["CLASSES"])
     prompts = ["a photo of a boat"] * 4 + ["frog"] * 4
