@@ -172,7 +172,6 @@ def row_titles(variants: Sequence[Variant]) -> list[str]:
 def _is_unusual(method: Method, key: str) -> bool:
     """The window has a column of its own, and the label names the drafter."""
     option = method.accepted[key]
-    usual = (option.default, option.cpu)
-    return (
-        key not in ("window", "draft") and usual[0] is not None and method.given[key] not in usual
-    )
+    if key in ("window", "draft") or option.default is None:
+        return False
+    return method.given[key] not in (option.default, option.cpu)

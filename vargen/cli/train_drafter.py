@@ -98,7 +98,7 @@ def _print_trial(trial: Trial, held_out: bool) -> None:
 
 
 def _train(run: DrafterRun) -> None:
-    from vargen.models.drafters.folder import LOOKUP_FOLDER
+    from vargen.models.drafters.catalog import LOOKUP_FOLDER
 
     if run.finished:
         further = "train a corrector in its place" if run.was_lookup else "go on with it"

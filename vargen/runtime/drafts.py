@@ -18,12 +18,11 @@ from vargen.checkpoints.sources import Folder, locate
 from vargen.engine.loaded_model import LoadedModel
 from vargen.models.base import Model
 from vargen.models.catalog import find_entry
-from vargen.models.drafters.catalog import DRAFTERS, LOOKUP_DRAFTERS, find_drafter
+from vargen.models.drafters.catalog import DRAFTERS, LOOKUP_DRAFTERS, LOOKUP_FOLDER, find_drafter
 from vargen.models.drafters.corrector import CorrectorNetwork
 from vargen.models.drafters.folder import (
     CONFIG_FILE,
     DRAFTER_TYPE,
-    LOOKUP_FOLDER,
     open_drafter,
     read_config,
     warn_of_other_weights,

@@ -20,10 +20,10 @@ from vargen.engine.loaded_model import device_memory
 from vargen.engine.step import Setup
 from vargen.models.base import Model
 from vargen.models.conditioning.classes import ClassModel
+from vargen.models.drafters.catalog import LOOKUP_FOLDER
 from vargen.models.drafters.corrector import CorrectorConfig
 from vargen.models.drafters.folder import (
     CONFIG_FILE,
-    LOOKUP_FOLDER,
     STATE_FILE,
     WEIGHTS_FILE,
     Target,

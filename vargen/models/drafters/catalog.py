@@ -38,8 +38,9 @@ _LANTERN = Licence(
 LICENCES.update({place: _LANTERN for place in _PLACES.values() if isinstance(place, str)})
 
 
+LOOKUP_FOLDER = "format-1"  # where a drafter of version 1 lies once a corrector has its place
 # The bundled drafters of format 1. The pictures and runs of arithmetic 1 were drafted by these.
-LOOKUP_DRAFTERS = BUNDLED / "drafters" / "format-1"
+LOOKUP_DRAFTERS = BUNDLED / "drafters" / LOOKUP_FOLDER
 
 
 def find_drafter(name: str) -> DrafterEntry | None:

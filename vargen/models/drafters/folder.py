@@ -25,7 +25,6 @@ FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 STATE_FILE = "drafter-state.pt"
-LOOKUP_FOLDER = "format-1"  # where a run of version 1 is put when it is taken further
 SHAPE = ("width", "layers", "heads", "ffn_width", "vocab_size")
 MAX_SIZES = {"ffn_width": 2**20, "blocks": 64, "rank": 2**16}
 
